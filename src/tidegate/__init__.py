@@ -1,0 +1,30 @@
+"""Exact rate limiting, from one process to a fleet."""
+
+from ._accelerator import NATIVE
+from ._algorithms import Algorithm, FixedWindow, LeakyBucket, SlidingCounter, SlidingLog, SlidingSlots, TokenBucket
+from ._clock import ManualClock
+from ._decision import Decision, LimitStatus
+from ._errors import RateLimited, StoreError
+from ._limiter import Limiter
+from ._rate import Rate
+from .stores import Store, open_store
+
+__all__ = [
+    "NATIVE",
+    "Algorithm",
+    "Decision",
+    "FixedWindow",
+    "LeakyBucket",
+    "LimitStatus",
+    "Limiter",
+    "ManualClock",
+    "Rate",
+    "RateLimited",
+    "SlidingCounter",
+    "SlidingLog",
+    "SlidingSlots",
+    "Store",
+    "StoreError",
+    "TokenBucket",
+    "open_store",
+]

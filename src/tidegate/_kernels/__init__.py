@@ -1,0 +1,31 @@
+"""The three kernels: the definition of every algorithm. They know no clock, lock or store.
+
+Each judges one key's `state`, written at time `at`, at a time `t` that is not earlier. A fresh key's
+state is None. The files of the same names in `_native/` are their twins.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+from . import bucket, ledger, weighted
+
+if TYPE_CHECKING:
+    from .._limits import Limit
+
+
+class Kernel(Protocol):
+    def room(self, limit: Limit, state: Any, at: int, t: int) -> int:
+        """The largest cost that fits. It is negative in debt."""
+
+    def wait(self, limit: Limit, state: Any, at: int, t: int, cost: int) -> int:
+        """The least wait for a cost that is within the capacity, but does not fit now."""
+
+    def charge(self, limit: Limit, state: Any, at: int, t: int, cost: int) -> tuple[Any, int, int]:
+        """The new state, when it becomes fresh, and a mark by which `refund` finds this charge."""
+
+    def refund(self, limit: Limit, state: Any, at: int, t: int, amount: int, mark: int) -> tuple[Any, int] | None:
+        """The new state and when it becomes fresh, or None if nothing can be given back."""
+
+
+KERNELS: tuple[Kernel, ...] = (bucket, ledger, weighted)

@@ -1,0 +1,73 @@
+"""Counts that expire at given times: the log, slots and fixed windows.
+
+The state is two lists. `expiries` rises strictly, and `sums[i]` is the total of the entries before
+entry i, so one subtraction gives any run of entries and every search is a bisection.
+`charge` and `refund` change the lists in place.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from typing import TYPE_CHECKING, TypeAlias
+
+from .._numbers import MAX_USAGE
+
+if TYPE_CHECKING:
+    from .._limits import Limit
+
+State: TypeAlias = tuple[list[int], list[int]]
+
+
+def _expiry(limit: Limit, t: int) -> int:
+    if not limit.slots:
+        return t + limit.period
+    slot = t * limit.slots // limit.period
+    return -(-(slot + limit.span) * limit.period // limit.slots)
+
+
+def room(limit: Limit, state: State | None, at: int, t: int) -> int:
+    if state is None:
+        return limit.capacity
+    expiries, sums = state
+    return limit.capacity - sums[-1] + sums[bisect_right(expiries, t)]
+
+
+def wait(limit: Limit, state: State, at: int, t: int, cost: int) -> int:
+    expiries, sums = state
+    return expiries[bisect_left(sums, sums[-1] + cost - limit.capacity) - 1] - t
+
+
+def charge(limit: Limit, state: State | None, at: int, t: int, cost: int) -> tuple[State, int, int]:
+    expiry = _expiry(limit, t)
+    if state is None:
+        return ([expiry], [0, cost]), expiry, expiry
+    expiries, sums = state
+    first = bisect_right(expiries, t)
+    total = min(sums[-1] + cost, sums[first] + MAX_USAGE)
+    if expiry <= expiries[-1] or total == sums[-1]:
+        sums[-1] = total
+    else:
+        expiries.append(expiry)
+        sums.append(total)
+    if 2 * first > len(expiries):  # In batches, to keep the cost of a charge constant.
+        del expiries[:first], sums[:first]
+    return state, expiries[-1], expiries[-1]
+
+
+def held(state: State, t: int, mark: int) -> int:
+    """How much the entry that expires at `mark` still counts."""
+    expiries, sums = state
+    index = bisect_left(expiries, mark)
+    return sums[index + 1] - sums[index] if mark > t and expiries[index : index + 1] == [mark] else 0
+
+
+def refund(limit: Limit, state: State, at: int, t: int, amount: int, mark: int) -> tuple[State, int] | None:
+    amount = min(amount, held(state, t, mark))
+    if not amount:
+        return None
+    expiries, sums = state
+    index = bisect_left(expiries, mark)
+    sums[index + 1 :] = [total - amount for total in sums[index + 1 :]]
+    if sums[index + 1] == sums[index]:
+        del expiries[index], sums[index]
+    return state, expiries[-1] if expiries else t

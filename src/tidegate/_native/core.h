@@ -1,0 +1,95 @@
+/* What the files of the extension share. */
+#ifndef TIDEGATE_CORE_H
+#define TIDEGATE_CORE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+#include <time.h>
+
+#include "hash.h"
+
+#if PY_VERSION_HEX < 0x030D0000
+#define Py_BEGIN_CRITICAL_SECTION(object) {
+#define Py_END_CRITICAL_SECTION() }
+#endif
+
+INLINE int64_t read_clock(clockid_t clock)
+{
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return (int64_t)now.tv_sec * 1000000 + (uint32_t)now.tv_nsec / 1000;
+}
+
+/* The head of every kind of table. */
+typedef struct Table Table;
+struct Table {
+    PyObject_HEAD
+    /* Carries out a visit, unless it would have to wait over `patience` seconds for a lock. */
+    bool (*visit)(Table *table, Visit *visit, int operation, double patience);
+    void (*close)(Table *table);
+    void *state;
+    Id seed;
+    size_t packed_below; /* Shorter keys are kept as they are, and not hashed. */
+};
+
+/* A limiter's limits, bound to a table and a clock. */
+typedef struct {
+    PyObject_VAR_HEAD
+    Table *table;
+    PyObject *owner; /* The tuple of Python Limits. */
+    PyObject *names;
+    PyObject *clock; /* NULL for the real one. */
+    uint32_t clock_number;
+    Limit limits[];
+} Gate;
+
+/* As in _decision.py. */
+enum { CHARGING = 1, COST_BY_NAME = 2 };
+
+typedef struct {
+    PyObject_VAR_HEAD
+    Gate *gate;
+    PyObject *notes;
+    int flags;
+    Row rows[]; /* Each owns a reference to its canonical key. */
+} Decision;
+
+extern PyTypeObject TableType, GateType, FrontType;
+extern PyTypeObject *DecisionType;
+extern PyObject *empty_key, *now_name, *number_name;
+
+/* table.c */
+Table *table_new(Id seed, size_t packed_below);
+bool read_limit(const Table *table, PyObject *source, Limit *limit);
+bool read_manual_clock(PyObject *clock, int64_t *now, uint32_t *number);
+PyObject *rows_to_python(const Row *rows, Py_ssize_t count);
+
+/* keys.c */
+#define MAX_KEY 65536
+PyObject *canonical_key(PyObject *key);
+
+INLINE bool is_plain_text(PyObject *key)
+{
+    return PyUnicode_CheckExact(key) && PyUnicode_IS_COMPACT_ASCII(key) && PyUnicode_GET_LENGTH(key) <= MAX_KEY;
+}
+
+INLINE Id hash_bytes(const Table *table, const void *data, Py_ssize_t size)
+{
+    if ((size_t)size < table->packed_below)
+        return pack_key(data, (size_t)size);
+    return sip_hash(table->seed, data, (size_t)size);
+}
+
+bool hash_key(const Table *table, PyObject *canonical, Id *id);
+
+/* decision.c */
+bool decision_setup(PyObject *base);
+
+/* gate.c */
+PyObject *accelerate(PyObject *module, PyObject *args);
+
+/* memory.c */
+PyObject *memory_table(PyObject *module, PyObject *args);
+
+#endif

@@ -1,0 +1,130 @@
+/* The Decision of the fast path. It subclasses the one in _decision.py, and repeats only its busiest getters. */
+#include "core.h"
+
+PyTypeObject *DecisionType;
+
+static int is_allowed(PyObject *self)
+{
+    int64_t refused = 0;
+    for (Py_ssize_t i = 0; i < Py_SIZE(self); i++)
+        refused |= ((Decision *)self)->rows[i].wait;
+    return !refused;
+}
+
+static PyObject *get_allowed(PyObject *self, void *Py_UNUSED(closure)) { return PyBool_FromLong(is_allowed(self)); }
+
+static PyObject *get_remaining(PyObject *self, void *Py_UNUSED(closure))
+{
+    int64_t remaining = MAX_COUNT;
+    for (Py_ssize_t i = 0; i < Py_SIZE(self); i++)
+        remaining = least(remaining, ((Decision *)self)->rows[i].remaining);
+    return PyLong_FromLongLong(remaining);
+}
+
+static PyObject *get_longest(PyObject *self, void *offset)
+{
+    int64_t longest = 0;
+    for (Py_ssize_t i = 0; i < Py_SIZE(self); i++)
+        longest = most(longest, *(int64_t *)((char *)&((Decision *)self)->rows[i] + (size_t)offset));
+    return PyFloat_FromDouble(longest < NEVER ? (double)longest / 1e6 : HUGE_VAL);
+}
+
+static PyObject *get_delay(PyObject *self, void *offset)
+{
+    return is_allowed(self) ? get_longest(self, offset) : PyFloat_FromDouble(0);
+}
+
+static PyObject *get_degraded(PyObject *self, void *Py_UNUSED(closure))
+{
+    bool degraded = false;
+    for (Py_ssize_t i = 0; i < Py_SIZE(self); i++)
+        degraded |= ((Decision *)self)->rows[i].degraded;
+    return PyBool_FromLong(degraded);
+}
+
+static PyObject *get_owner(PyObject *self, void *Py_UNUSED(closure))
+{
+    return Py_NewRef(((Decision *)self)->gate->owner);
+}
+
+static PyObject *get_rows(PyObject *self, void *Py_UNUSED(closure))
+{
+    return rows_to_python(((Decision *)self)->rows, Py_SIZE(self));
+}
+
+static PyObject *get_calls(PyObject *self, void *Py_UNUSED(closure))
+{
+    const Gate *gate = ((Decision *)self)->gate;
+    PyObject *calls = PyList_New(Py_SIZE(self));
+    for (Py_ssize_t i = 0; calls && i < Py_SIZE(self); i++) {
+        const Row *row = &((Decision *)self)->rows[i];
+        PyObject *limit = PyTuple_GET_ITEM(gate->owner, row->limit - gate->limits);
+        PyObject *call = Py_BuildValue("OOLii", limit, row->key, (long long)row->amount, 0, 0);
+        if (call)
+            PyList_SET_ITEM(calls, i, call);
+        else
+            Py_CLEAR(calls);
+    }
+    return calls;
+}
+
+static PyObject *get_notes(PyObject *self, void *Py_UNUSED(closure))
+{
+    Decision *decision = (Decision *)self;
+    PyObject *notes = PyDict_New(); /* First, since allocating can run other code. */
+    if (!notes)
+        return NULL;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    if (!decision->notes)
+        decision->notes = Py_NewRef(notes);
+    Py_END_CRITICAL_SECTION();
+    Py_DECREF(notes);
+    return Py_NewRef(decision->notes);
+}
+
+static void decision_dealloc(PyObject *self)
+{
+    Decision *decision = (Decision *)self;
+    PyTypeObject *type = Py_TYPE(self);
+    for (Py_ssize_t i = 0; i < Py_SIZE(self); i++)
+        Py_DECREF((PyObject *)decision->rows[i].key);
+    Py_XDECREF(decision->notes);
+    Py_DECREF(decision->gate);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+/* A decision is in no cycle. Having this slot keeps the type from inheriting the cost of the collector. */
+static int decision_traverse(PyObject *Py_UNUSED(self), visitproc Py_UNUSED(visit), void *Py_UNUSED(arg))
+{
+    return 0;
+}
+
+static PyGetSetDef getters[] = {
+    {"allowed", get_allowed, NULL, NULL, NULL},
+    {"remaining", get_remaining, NULL, NULL, NULL},
+    {"retry_after", get_longest, NULL, NULL, (void *)offsetof(Row, wait)},
+    {"reset_after", get_longest, NULL, NULL, (void *)offsetof(Row, reset)},
+    {"delay", get_delay, NULL, NULL, (void *)offsetof(Row, delay)},
+    {"degraded", get_degraded, NULL, NULL, NULL},
+    {"_owner", get_owner, NULL, NULL, NULL},
+    {"_rows", get_rows, NULL, NULL, NULL},
+    {"_calls", get_calls, NULL, NULL, NULL},
+    {"_notes", get_notes, NULL, NULL, NULL},
+    {0},
+};
+
+static PyMemberDef members[] = {{"_flags", T_INT, offsetof(Decision, flags), READONLY, NULL}, {0}};
+
+bool decision_setup(PyObject *base)
+{
+    PyType_Slot slots[] = {
+        {Py_tp_dealloc, decision_dealloc}, {Py_tp_traverse, decision_traverse}, {Py_tp_free, PyObject_Free},
+        {Py_nb_bool, is_allowed},          {Py_tp_getset, getters},             {Py_tp_members, members},
+        {0, NULL},
+    };
+    PyType_Spec spec = {"tidegate.Decision", sizeof(Decision), sizeof(Row),
+                        Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    DecisionType = (PyTypeObject *)PyType_FromSpecWithBases(&spec, base);
+    return DecisionType != NULL;
+}

@@ -1,0 +1,235 @@
+/* The twin of _engine.py. A table includes this file and defines the functions that it declares,
+ * so that each table's whole path is compiled as one piece. It calls nothing in Python. */
+#include <stddef.h>
+
+#include "bucket.h"
+#include "ledger.h"
+#include "weighted.h"
+
+/* The cell with this id, in the place where the row's key belongs. */
+INLINE Cell *table_find(Visit *visit, const Row *row, Id id);
+/* The overflow cell that the row's key would share, and its id. */
+INLINE Id table_shared_id(const Row *row);
+INLINE Cell *table_find_shared(Visit *visit, const Row *row);
+/* Stores a copy of the cell. NULL if there is no room; shared cells have room of their own. */
+static Cell *table_add(Visit *visit, const Row *row, const Cell *cell);
+/* Called before each cell is changed. */
+INLINE void table_save(Visit *visit, const Row *row);
+INLINE uint32_t table_new_life(Visit *visit, const Row *row);
+
+INLINE bool is_shared(const Cell *cell) { return cell->tainted == NEVER; }
+INLINE int64_t until(int64_t instant, int64_t now) { return instant < NEVER ? instant - now : NEVER; }
+
+/* Whether a table may forget this cell. */
+INLINE bool is_idle(const Visit *visit, const Cell *cell)
+{
+    if (visit->now < cell->expires || visit->now < cell->blocked || cell->clock != visit->clock)
+        return false;
+    for (int i = 0; i < visit->count; i++)
+        if (visit->rows[i].cell == cell)
+            return false;
+    return true;
+}
+
+INLINE void find(Visit *visit, Row *row)
+{
+    row->cell = table_find(visit, row, row->id);
+    if (RARELY(!row->cell))
+        row->cell = table_find_shared(visit, row);
+}
+
+/* Gives the key a cell of its own, which inherits from the shared one, or else a shared one. */
+COLD void adopt(Visit *visit, Row *row)
+{
+    Cell blank = {.id = row->id, .clock = visit->clock, .kernel = (uint16_t)row->limit->kernel};
+    Cell own = blank, *shared = row->cell;
+    if (shared && visit->now < shared->expires) {
+        own.at = shared->at;
+        own.expires = shared->expires;
+        own.tainted = least(shared->expires, NEVER - 1);
+        own.life = table_new_life(visit, row);
+        own.level = shared->level;
+        if (own.kernel == LEDGER)
+            own.newest.before = own.newest.total - (uint64_t)ledger_used(visit, shared, most(visit->now, own.at));
+    }
+    Cell *added = table_add(visit, row, &own);
+    if (!added && !shared) {
+        blank.id = table_shared_id(row);
+        blank.tainted = NEVER;
+        added = table_add(visit, row, &blank);
+    }
+    row->cell = added ? added : shared;
+}
+
+INLINE bool claim(Visit *visit, Row *row)
+{
+    if (RARELY(!row->cell || is_shared(row->cell)))
+        adopt(visit, row);
+    return row->cell != NULL;
+}
+
+INLINE Cell *edit(Visit *visit, Row *row)
+{
+    table_save(visit, row);
+    row->cell->clock = visit->clock;
+    return row->cell;
+}
+
+INLINE void judge(const Visit *visit, Row *row, int kernel, bool charging)
+{
+    const Limit *limit = row->limit;
+    const Cell *cell = row->cell;
+    int64_t now = visit->now, cost = row->amount, room = limit->capacity;
+    int64_t wait = cost > room ? NEVER : 0, reset = 0, delay = 0;
+    if (cell && now < cell->expires) {
+        int64_t t = most(now, cell->at);
+        room = kernel == BUCKET   ? bucket_room(limit, cell, t)
+               : kernel == LEDGER ? limit->capacity - ledger_used(visit, cell, t)
+                                  : weighted_room(limit, cell, t);
+        reset = until(cell->expires, now);
+        if (cost > room && cost && !wait) {
+            wait = kernel == BUCKET   ? bucket_wait(limit, cell, t, cost)
+                   : kernel == LEDGER ? ledger_wait(visit, limit, cell, t, cost)
+                                      : weighted_wait(limit, cell, t, cost);
+            wait = least(reset, wait + t - now);
+        } else if (kernel == BUCKET && limit->undelayed && cost && !wait && (delay = bucket_delay(limit, cell, t))) {
+            delay = least(reset, delay + t - now);
+        }
+        /* A charge that is sure to follow replaces this figure. */
+        bool replaced = charging && cost && !wait && now >= cell->blocked;
+        if (room >= limit->capacity)
+            reset = 0;
+        else if (kernel == BUCKET && !replaced)
+            reset = least(reset, bucket_wait(limit, cell, t, limit->capacity) + t - now);
+    }
+    if (RARELY(cell && now < cell->blocked)) {
+        wait = most(wait, cell->blocked - now);
+        reset = most(reset, cell->blocked - now);
+        room = delay = 0;
+    }
+    row->remaining = most(room, 0);
+    row->wait = wait;
+    row->reset = reset;
+    row->delay = delay;
+    row->mark = row->life = 0;
+    row->degraded = cell && now < cell->tainted;
+}
+
+INLINE int64_t charge(Visit *visit, Row *row, int kernel, int64_t cost)
+{
+    Cell *cell = edit(visit, row);
+    bool fresh = visit->now >= cell->expires;
+    int64_t t = fresh ? visit->now : most(visit->now, cell->at);
+    if (fresh)
+        cell->life = is_shared(cell) ? 0 : table_new_life(visit, row);
+    int64_t mark = kernel == BUCKET   ? bucket_charge(row->limit, cell, fresh, t, cost)
+                   : kernel == LEDGER ? ledger_charge(visit, row->limit, cell, fresh, t, cost)
+                                      : weighted_charge(row->limit, cell, fresh, t, cost);
+    cell->at = t;
+    return mark;
+}
+
+INLINE void admit(Visit *visit, Row *row, int kernel)
+{
+    row->mark = charge(visit, row, kernel, row->amount);
+    row->remaining -= row->amount;
+    row->reset = until(row->cell->expires, visit->now);
+    row->life = row->cell->life;
+    row->degraded = visit->now < row->cell->tainted;
+}
+
+/* With nowhere to record a charge, only a refusal keeps the promise. */
+COLD void turn_away(Row *row)
+{
+    row->remaining = row->delay = 0;
+    row->wait = row->reset = row->limit->period;
+    row->degraded = true;
+}
+
+/* `count` and `kernel` are constants where the caller knows them; a kernel of -1 is read from each row. */
+INLINE void decide(Visit *visit, bool charging, int count, int kernel)
+{
+    Row *rows = visit->rows, *end = rows + count;
+    int64_t refused = 0;
+    for (Row *row = rows; row < end; row++) {
+        find(visit, row);
+        judge(visit, row, kernel < 0 ? row->limit->kernel : kernel, charging && count == 1);
+        refused |= row->wait;
+    }
+    if (refused || !charging)
+        return;
+    for (Row *row = rows; row < end; row++) {
+        if (row->amount && RARELY(!claim(visit, row))) {
+            turn_away(row);
+            return;
+        }
+    }
+    for (Row *row = rows; row < end; row++)
+        if (row->amount)
+            admit(visit, row, kernel < 0 ? row->limit->kernel : kernel);
+}
+
+/* The cell must have been saved. */
+COLD void refund(Visit *visit, Row *row, int64_t amount, int64_t mark)
+{
+    Cell *cell = row->cell;
+    int64_t t = most(visit->now, cell->at);
+    bool changed = row->limit->kernel == BUCKET   ? bucket_refund(row->limit, cell, t, amount, mark)
+                   : row->limit->kernel == LEDGER ? ledger_refund(visit, cell, t, amount, mark)
+                                                  : weighted_refund(row->limit, cell, t, amount, mark);
+    if (changed) {
+        cell->at = t;
+        cell->expires = cell->expires > t ? cell->expires : 0;
+    }
+}
+
+COLD void change(Visit *visit, int operation, Row *row)
+{
+    int64_t now = visit->now, amount = row->amount, mark = row->mark;
+    uint32_t life = row->life;
+    Cell *cell = row->cell;
+    bool holds = cell && life && cell->life == life && now < cell->expires;
+    row->remaining = row->wait = row->reset = row->delay = row->mark = row->life = row->degraded = 0;
+
+    if (operation == SETTLE && amount > 0) {
+        if (claim(visit, row))
+            charge(visit, row, row->limit->kernel, amount);
+    } else if (operation == SETTLE && holds) {
+        edit(visit, row);
+        refund(visit, row, -amount, mark);
+    } else if (operation == RENEW && holds && cell->kernel == LEDGER) {
+        if (ledger_held(visit, cell, most(now, cell->at), mark) >= amount) {
+            row->mark = charge(visit, row, LEDGER, amount);
+            row->life = life;
+            refund(visit, row, amount, mark);
+        }
+    } else if (operation == BLOCK) {
+        row->degraded = !claim(visit, row) || is_shared(row->cell);
+        if (!row->degraded) {
+            cell = edit(visit, row);
+            cell->blocked = most(cell->blocked, now + amount);
+        }
+    } else if (operation == RESET && cell && !is_shared(cell)) {
+        edit(visit, row);
+        cell->expires = cell->blocked = cell->tainted = 0;
+    }
+}
+
+/* The rows' cells must be NULL. */
+INLINE void engine_visit(Visit *visit, int operation)
+{
+    if (RARELY(operation > PEEK)) {
+        for (int i = 0; i < visit->count; i++) {
+            find(visit, &visit->rows[i]);
+            change(visit, operation, &visit->rows[i]);
+        }
+    } else if (visit->count != 1) {
+        decide(visit, operation == HIT, visit->count, -1);
+    } else if (visit->rows->limit->kernel == BUCKET) {
+        decide(visit, operation == HIT, 1, BUCKET);
+    } else if (visit->rows->limit->kernel == LEDGER) {
+        decide(visit, operation == HIT, 1, LEDGER);
+    } else {
+        decide(visit, operation == HIT, 1, WEIGHTED);
+    }
+}
