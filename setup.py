@@ -9,7 +9,7 @@ from glob import glob
 from setuptools import Extension, setup
 
 strict = os.environ.get("TIDEGATE_STRICT_BUILD") == "1"
-flags = ["-std=c11", "-O3", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wshadow"]
+flags = ["-std=c11", "-O3", "-fno-plt", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wshadow"]
 
 setup(
     ext_modules=[

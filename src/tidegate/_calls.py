@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from ._decision import CHARGING, COST_BY_NAME, Decision
 from ._engine import Call
-from ._keys import Key, canonical
+from ._keys import MAX_KEY, Key, canonical
 from ._limits import Limit
 from ._numbers import MAX_COUNT, quote, whole
 
@@ -21,7 +21,7 @@ def for_decision(limits: Sequence[Limit], keys: Any, costs: Any) -> tuple[list[C
     """The calls of a `hit` or `peek`, and the flag that says how the cost was given."""
     calls: list[Call] = []
     if type(keys) is str and type(costs) is int and 0 <= costs <= MAX_COUNT:
-        key = canonical(keys)
+        key = keys if keys.isascii() and len(keys) <= MAX_KEY else canonical(keys)
         for limit in limits:
             calls.append((limit, key, costs, 0, 0))  # noqa: PERF401 (a comprehension is slower before 3.12)
         return calls, 0

@@ -61,49 +61,50 @@ class Cells(Protocol):
 def visit(cells: Cells, operation: int, calls: Sequence[Call], now: int) -> list[Row]:
     if operation > PEEK:
         return [_CHANGES[operation](cells, call, now) for call in calls]
-    rows = []
-    admitted = True
-    for limit, key, cost, _, _ in calls:
-        row = _judge(limit, cells.find(limit, key), cost, now)
-        rows.append(row)
-        if row[1]:
-            admitted = False
-    if admitted and operation == HIT:
-        index = 0
-        for limit, key, cost, _, _ in calls:
-            if cost:
-                row = rows[index]
-                cell = cells.claim(limit, key, now)
-                mark = _charge(cells, limit, cell, cost, now)
-                reset = cell.expires - now if cell.expires < NEVER else NEVER
-                rows[index] = (row[0] - cost, 0, reset, row[3], mark, cell.life, now < cell.tainted)
-            index += 1  # noqa: SIM113 (enumerate costs a twentieth of the call)
+    charging = operation == HIT
+    if len(calls) == 1:
+        return [_decide(cells, calls[0], now, charging)]
+    rows = [_decide(cells, call, now, False) for call in calls]
+    if charging and not any([row[1] for row in rows]):  # noqa: C419 (a list is quicker)
+        return [_admit(cells, call, now, row[0], row[3]) if call[2] else row for call, row in zip(calls, rows)]  # noqa: B905
     return rows
 
 
-def _judge(limit: Limit, cell: Cell, cost: int, now: int) -> Row:
-    """The figures as they stand."""
-    room = capacity = limit.capacity
-    wait = NEVER if cost > capacity else 0
+def _decide(cells: Cells, call: Call, now: int, charging: bool) -> Row:
+    """One limit's answer. A wait runs from `now`, even if the clock has stepped back, and ends with the state."""
+    limit, key, cost, _, _ = call
+    cell = cells.find(limit, key)
+    room = limit.capacity
+    wait = NEVER if cost > room else 0
     reset = delay = 0
     if now < cell.expires:
-        kernel, state, at = limit.kernel, cell.state, cell.at
-        t = now if now > at else at
-        room = kernel.room(limit, state, at, t)
-        # A wait runs from `now`, and never outlasts the state.
+        t = now if now > cell.at else cell.at
         reset = cell.expires - now if cell.expires < NEVER else NEVER
-        if cost > room and cost and not wait:
-            wait = min(reset, kernel.wait(limit, state, at, t, cost) + t - now)
-        elif limit.undelayed and cost and not wait and (delay := bucket.delay(limit, state, at, t)):
-            delay = min(reset, delay + t - now)
-        if room >= capacity:
-            reset = 0
-        elif kernel is bucket:  # It may have been charged under a slower rate.
-            reset = min(reset, bucket.wait(limit, state, at, t, capacity) + t - now)
+        room, needed = limit.kernel.look(limit, cell.state, cell.at, t, 0 if wait else cost)
+        if cost and not wait:
+            if needed:
+                wait = needed + t - now if needed + t - now < reset else reset
+            elif limit.undelayed and (delay := bucket.wait_for_level(limit, cell.state, cell.at, t, limit.undelayed - 1)):
+                delay = delay + t - now if delay + t - now < reset else reset
+    if charging and cost and not wait and now >= cell.blocked:
+        return _admit(cells, call, now, room, delay)
+
+    if room >= limit.capacity:
+        reset = 0
+    elif limit.kernel is bucket:  # It empties sooner than it was due to if the rate has been raised.
+        reset = min(reset, bucket.wait_for_level(limit, cell.state, cell.at, t, 0) + t - now)
     if now < cell.blocked:
         left = cell.blocked - now
         return 0, max(wait, left), max(reset, left), 0, 0, 0, now < cell.tainted
     return room if room > 0 else 0, wait, reset, delay, 0, 0, now < cell.tainted
+
+
+def _admit(cells: Cells, call: Call, now: int, room: int, delay: int) -> Row:
+    limit, key, cost, _, _ = call
+    cell = cells.claim(limit, key, now)
+    mark = _charge(cells, limit, cell, cost, now)
+    reset = cell.expires - now if cell.expires < NEVER else NEVER
+    return room - cost, 0, reset, delay, mark, cell.life, now < cell.tainted
 
 
 def _charge(cells: Cells, limit: Limit, cell: Cell, cost: int, now: int) -> int:

@@ -19,8 +19,6 @@ Canonical: TypeAlias = str | bytes
 
 
 def canonical(key: object) -> Canonical:
-    if type(key) is str and key.isascii() and len(key) <= MAX_KEY:
-        return key
     if not isinstance(key, tuple):
         return _part(key)
     joined = bytearray(b"\xfe")

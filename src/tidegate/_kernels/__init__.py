@@ -15,11 +15,8 @@ if TYPE_CHECKING:
 
 
 class Kernel(Protocol):
-    def room(self, limit: Limit, state: Any, at: int, t: int) -> int:
-        """The largest cost that fits. It is negative in debt."""
-
-    def wait(self, limit: Limit, state: Any, at: int, t: int, cost: int) -> int:
-        """The least wait for a cost that is within the capacity, but does not fit now."""
+    def look(self, limit: Limit, state: Any, at: int, t: int, cost: int) -> tuple[int, int]:
+        """The largest cost that fits (negative in debt), and the least wait for `cost`, which is at most the capacity."""
 
     def charge(self, limit: Limit, state: Any, at: int, t: int, cost: int) -> tuple[Any, int, int]:
         """The new state, when it becomes fresh, and a mark by which `refund` finds this charge."""

@@ -10,38 +10,31 @@ if TYPE_CHECKING:
     from .._limits import Limit
 
 
-def _level(limit: Limit, state: int | None, at: int, t: int) -> int:
-    level = state - (t - at) * limit.amount if state else 0
-    return level if level > 0 else 0
-
-
-def _time_to_drain(limit: Limit, level: int) -> int:
+def _drained(limit: Limit, level: int, t: int = 0) -> int:
+    """When that much, at time t, is gone."""
     if level <= 0:
-        return 0
-    return -(-level // limit.amount) if level <= HORIZON * limit.amount else NEVER
+        return t
+    wait = -(-level // limit.amount) if limit.amount else NEVER
+    return t + wait if wait <= HORIZON else NEVER
 
 
-def _empty_at(limit: Limit, level: int, t: int) -> int:
-    wait = _time_to_drain(limit, level)
-    return t + wait if wait < NEVER else NEVER
+def look(limit: Limit, state: int, at: int, t: int, cost: int) -> tuple[int, int]:
+    level = state - (t - at) * limit.amount
+    room = limit.capacity + -level // limit.period if level > 0 else limit.capacity
+    return room, 0 if cost <= room else _drained(limit, level + (cost - limit.capacity) * limit.period)
 
 
-def room(limit: Limit, state: int | None, at: int, t: int) -> int:
-    return limit.capacity + -_level(limit, state, at, t) // limit.period
-
-
-def wait(limit: Limit, state: int | None, at: int, t: int, cost: int) -> int:
-    return _time_to_drain(limit, _level(limit, state, at, t) + (cost - limit.capacity) * limit.period)
-
-
-def delay(limit: Limit, state: int | None, at: int, t: int) -> int:
-    """How long a queue holds what arrives now."""
-    return _time_to_drain(limit, _level(limit, state, at, t) + (1 - limit.undelayed) * limit.period)
+def wait_for_level(limit: Limit, state: int, at: int, t: int, units: int) -> int:
+    """The wait until no more than that many units are left."""
+    return _drained(limit, state - (t - at) * limit.amount - units * limit.period)
 
 
 def charge(limit: Limit, state: int | None, at: int, t: int, cost: int) -> tuple[int, int, int]:
-    level = min(_level(limit, state, at, t) + cost * limit.period, MAX_USAGE * limit.period)
-    return level, _empty_at(limit, level, t), t
+    left = state - (t - at) * limit.amount if state else 0
+    level = cost * limit.period + (left if left > 0 else 0)
+    if level > MAX_USAGE * limit.period:
+        level = MAX_USAGE * limit.period
+    return level, _drained(limit, level, t), t
 
 
 def refund(limit: Limit, state: int, at: int, t: int, amount: int, mark: int) -> tuple[int, int] | None:
@@ -50,5 +43,5 @@ def refund(limit: Limit, state: int, at: int, t: int, amount: int, mark: int) ->
     safe = amount * limit.period - (t - mark) * limit.amount
     if safe <= 0 or limit.undelayed:
         return None
-    level = max(0, _level(limit, state, at, t) - safe)
-    return level, _empty_at(limit, level, t)
+    level = max(0, state - (t - at) * limit.amount - safe)
+    return level, _drained(limit, level, t)

@@ -25,16 +25,11 @@ def _expiry(limit: Limit, t: int) -> int:
     return -(-(slot + limit.span) * limit.period // limit.slots)
 
 
-def room(limit: Limit, state: State | None, at: int, t: int) -> int:
-    if state is None:
-        return limit.capacity
+def look(limit: Limit, state: State, at: int, t: int, cost: int) -> tuple[int, int]:
     expiries, sums = state
-    return limit.capacity - sums[-1] + sums[bisect_right(expiries, t)]
-
-
-def wait(limit: Limit, state: State, at: int, t: int, cost: int) -> int:
-    expiries, sums = state
-    return expiries[bisect_left(sums, sums[-1] + cost - limit.capacity) - 1] - t
+    excess = sums[-1] - limit.capacity
+    room = sums[bisect_right(expiries, t)] - excess
+    return room, 0 if cost <= room else expiries[bisect_left(sums, excess + cost) - 1] - t
 
 
 def charge(limit: Limit, state: State | None, at: int, t: int, cost: int) -> tuple[State, int, int]:
@@ -43,7 +38,9 @@ def charge(limit: Limit, state: State | None, at: int, t: int, cost: int) -> tup
         return ([expiry], [0, cost]), expiry, expiry
     expiries, sums = state
     first = bisect_right(expiries, t)
-    total = min(sums[-1] + cost, sums[first] + MAX_USAGE)
+    total = sums[-1] + cost
+    if total > sums[first] + MAX_USAGE:
+        total = sums[first] + MAX_USAGE
     if expiry <= expiries[-1] or total == sums[-1]:
         sums[-1] = total
     else:

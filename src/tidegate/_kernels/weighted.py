@@ -25,19 +25,14 @@ def _faded_at(limit: Limit, previous: int, current: int, t: int, most: int) -> i
     end = t - t % period + period
     if current > most:
         previous, current, end = current, 0, end + period
-    overlap = ((most - current + 1) * period - 1) // previous if previous else period
-    return end - min(overlap, period)
+    spare = most - current + 1
+    return end - (period if previous < spare else (spare * period - 1) // previous)
 
 
-def room(limit: Limit, state: State | None, at: int, t: int) -> int:
+def look(limit: Limit, state: State, at: int, t: int, cost: int) -> tuple[int, int]:
     previous, current = _counts(limit, state, at, t)
-    period = limit.period
-    return limit.capacity - current - previous * (period - t % period) // period
-
-
-def wait(limit: Limit, state: State, at: int, t: int, cost: int) -> int:
-    previous, current = _counts(limit, state, at, t)
-    return _faded_at(limit, previous, current, t, limit.capacity - cost) - t
+    room = limit.capacity - current - previous * (limit.period - t % limit.period) // limit.period
+    return room, 0 if cost <= room else _faded_at(limit, previous, current, t, limit.capacity - cost) - t
 
 
 def charge(limit: Limit, state: State | None, at: int, t: int, cost: int) -> tuple[State, int, int]:

@@ -40,6 +40,7 @@ typedef struct {
     PyObject *owner; /* The tuple of Python Limits. */
     PyObject *names;
     PyObject *clock; /* NULL for the real one. */
+    void *spare; /* The memory of a dead decision, kept for the next. */
     uint32_t clock_number;
     Limit limits[];
 } Gate;
@@ -79,6 +80,11 @@ INLINE Id hash_bytes(const Table *table, const void *data, Py_ssize_t size)
     if ((size_t)size < table->packed_below)
         return pack_key(data, (size_t)size);
     return sip_hash(table->seed, data, (size_t)size);
+}
+
+INLINE Id hash_text(const Table *table, PyObject *plain)
+{
+    return hash_bytes(table, (PyASCIIObject *)plain + 1, PyUnicode_GET_LENGTH(plain));
 }
 
 bool hash_key(const Table *table, PyObject *canonical, Id *id);

@@ -89,8 +89,14 @@ static void decision_dealloc(PyObject *self)
     for (Py_ssize_t i = 0; i < Py_SIZE(self); i++)
         Py_DECREF((PyObject *)decision->rows[i].key);
     Py_XDECREF(decision->notes);
-    Py_DECREF(decision->gate);
-    PyObject_Free(self);
+    Gate *gate = decision->gate;
+#ifndef Py_GIL_DISABLED
+    if (!gate->spare)
+        gate->spare = self;
+    else
+#endif
+        PyObject_Free(self);
+    Py_DECREF(gate);
     Py_DECREF(type);
 }
 

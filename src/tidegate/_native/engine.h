@@ -20,10 +20,10 @@ INLINE uint32_t table_new_life(Visit *visit, const Row *row);
 INLINE bool is_shared(const Cell *cell) { return cell->tainted == NEVER; }
 INLINE int64_t until(int64_t instant, int64_t now) { return instant < NEVER ? instant - now : NEVER; }
 
-/* Whether a table may forget this cell. */
-INLINE bool is_idle(const Visit *visit, const Cell *cell)
+/* Whether a table may forget this cell. One with room to spare waits a second, as the key may be back. */
+INLINE bool is_idle(const Visit *visit, const Cell *cell, bool roomy)
 {
-    if (visit->now < cell->expires || visit->now < cell->blocked || cell->clock != visit->clock)
+    if (visit->now < cell->expires + (roomy ? 1000000 : 0) || visit->now < cell->blocked || cell->clock != visit->clock)
         return false;
     for (int i = 0; i < visit->count; i++)
         if (visit->rows[i].cell == cell)

@@ -15,7 +15,11 @@ INLINE bool read_cost(PyObject *given, int64_t *cost)
 
 INLINE Decision *decision_new(Gate *gate, int flags)
 {
-    Decision *decision = PyObject_Malloc(sizeof(Decision) + (size_t)Py_SIZE(gate) * sizeof(Row));
+    Decision *decision = gate->spare;
+    if (decision)
+        gate->spare = NULL;
+    else
+        decision = PyObject_Malloc(sizeof(Decision) + (size_t)Py_SIZE(gate) * sizeof(Row));
     if (RARELY(!decision))
         return NULL;
     PyObject_InitVar((PyVarObject *)decision, DecisionType, 0);
@@ -47,11 +51,16 @@ static PyObject *named(const Gate *gate, Py_ssize_t index, PyObject *dict)
     return value;
 }
 
-static bool add_key(Decision *decision, const Limit *limit, PyObject *key, int64_t cost)
+INLINE bool add_key(Decision *decision, const Limit *limit, PyObject *key, int64_t cost)
 {
     Id id;
-    PyObject *canonical = is_plain_text(key) ? Py_NewRef(key) : canonical_key(key);
-    bool valid = canonical && hash_key(decision->gate->table, canonical, &id);
+    const Table *table = decision->gate->table;
+    if (is_plain_text(key)) {
+        add_row(decision, limit, key, hash_text(table, key), cost);
+        return true;
+    }
+    PyObject *canonical = canonical_key(key);
+    bool valid = canonical && hash_key(table, canonical, &id);
     if (valid)
         add_row(decision, limit, canonical, id, cost);
     Py_XDECREF(canonical);
@@ -69,7 +78,7 @@ static bool add_rows(Decision *decision, PyObject *keys, PyObject *costs)
         decision->flags |= COST_BY_NAME;
     else if (costs && !read_cost(costs, &common))
         return false;
-    if (keys_by_name && PyDict_Size(keys) != Py_SIZE(gate))
+    if (keys_by_name && PyDict_GET_SIZE(keys) != Py_SIZE(gate))
         return false;
 
     for (Py_ssize_t i = 0; i < Py_SIZE(gate); i++) {
@@ -78,7 +87,8 @@ static bool add_rows(Decision *decision, PyObject *keys, PyObject *costs)
         bool valid = !given || read_cost(given, &cost);
         costs_found += given != NULL;
         Py_XDECREF(given);
-        PyObject *key = !valid || PyErr_Occurred() ? NULL : keys_by_name ? named(gate, i, keys) : Py_NewRef(keys);
+        valid = valid && !(costs_by_name && PyErr_Occurred());
+        PyObject *key = !valid ? NULL : keys_by_name ? named(gate, i, keys) : Py_NewRef(keys);
         valid = key && ((keys_by_name && key == Py_None) || add_key(decision, &gate->limits[i], key, cost));
         Py_XDECREF(key);
         if (!valid)
@@ -96,7 +106,7 @@ INLINE PyObject *gate_decide(Gate *gate, int operation, PyObject *key, PyObject 
     int64_t cost = 1;
     bool valid = true;
     if (is_plain_text(key) && (!costs || read_cost(costs, &cost))) {
-        Id id = hash_bytes(gate->table, (PyASCIIObject *)key + 1, PyUnicode_GET_LENGTH(key));
+        Id id = hash_text(gate->table, key);
         for (Py_ssize_t i = 0; i < Py_SIZE(gate); i++)
             add_row(decision, &gate->limits[i], key, id, cost);
     } else {
@@ -156,6 +166,7 @@ static void gate_dealloc(PyObject *self)
     Py_XDECREF(gate->owner);
     Py_XDECREF(gate->names);
     Py_XDECREF(gate->clock);
+    PyObject_Free(gate->spare);
     Py_TYPE(self)->tp_free(self);
 }
 

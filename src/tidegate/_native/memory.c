@@ -86,7 +86,7 @@ static void sweep(Visit *visit, Memory *memory)
     for (int step = 0; step < (memory->keys < memory->max_keys ? SWEEP_STEPS : SWEEP_STEPS_WHEN_FULL); step++) {
         memory->cursor = memory->cursor % memory->made + 1;
         Cell *cell = cell_at(memory, memory->cursor);
-        if (cell->kernel != UNUSED && is_idle(visit, cell))
+        if (cell->kernel != UNUSED && is_idle(visit, cell, memory->keys < memory->max_keys))
             forget(memory, memory->cursor);
     }
 }

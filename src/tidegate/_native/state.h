@@ -16,7 +16,7 @@ enum { BUCKET, LEDGER, WEIGHTED };
 enum { HIT, PEEK, SETTLE, RENEW, BLOCK, RESET };
 
 #define INLINE static inline __attribute__((always_inline))
-#define COLD static __attribute__((noinline, cold, unused))
+#define COLD static __attribute__((noinline))
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 
 typedef unsigned __int128 u128;

@@ -18,7 +18,7 @@ from .._accelerator import NATIVE, core
 from .._clock import anchored_now
 from .._engine import BLANK, Cell, visit
 from .._keys import short_bytes
-from .._numbers import NEVER, whole
+from .._numbers import NEVER, SECOND, whole
 from ._base import Store
 from ._url import read_options
 
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 _SWEEP_FROM = 256  # A table this small is not worth sweeping until it is full.
 _SWEEP_STEPS = 3
 _SWEEP_STEPS_WHEN_FULL = 64
+_GRACE = SECOND  # A key under a quick limit is idle between any two calls, and would be made anew for each.
 _SHARED_CELLS = 1024  # For each limit.
 _LONGEST_KEY = 128
 
@@ -128,7 +129,8 @@ class _PythonStore(_MemoryStore):
             if step >= _SWEEP_STEPS and len(cells) < self._max_keys:
                 return
             cell = cells[rota[0]]
-            if now >= cell.expires and now >= cell.blocked and cell.clock == self._clock:
+            grace = _GRACE if len(cells) < self._max_keys else 0
+            if now >= cell.expires + grace and now >= cell.blocked and cell.clock == self._clock:
                 del cells[rota.popleft()]
             else:
                 rota.rotate(-1)
