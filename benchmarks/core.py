@@ -112,11 +112,26 @@ def print_bytes_per_key() -> None:
     print((resident() - before) / 1_000_000)
 
 
+def longest_pause() -> Result:
+    """The slowest call while 300,000 idle keys make way for as many new ones."""
+    clock = tidegate.ManualClock()
+    limiter = Limiter(TokenBucket("1/s"), clock=clock)
+    longest = 0
+    for number in range(600_000):
+        if number == 300_000:
+            clock.advance(10)
+        start = time.thread_time_ns()
+        limiter.hit(number)
+        longest = max(longest, time.thread_time_ns() - start)
+    return Result("longest call, ms", "300,000 new keys, then as many in their place", longest / 1e6)
+
+
 def measure() -> Iterator[Result]:
     for name in LIKE:
         for verdict in COUNTS:
             yield from against_peers(name, verdict)
     yield from own_ratios()
+    yield longest_pause()
     size = float(subprocess.check_output([sys.executable, __file__, "memory"]))
     target = 120 if tidegate.NATIVE else None
     yield Result("bytes a key, bucket", "resident memory at 1,000,000 keys", size, target, at_most=True)

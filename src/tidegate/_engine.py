@@ -84,7 +84,9 @@ def _decide(cells: Cells, call: Call, now: int, charging: bool) -> Row:
         if cost and not wait:
             if needed:
                 wait = needed + t - now if needed + t - now < reset else reset
-            elif limit.undelayed and (delay := bucket.wait_for_level(limit, cell.state, cell.at, t, limit.undelayed - 1)):
+            elif limit.undelayed and (
+                delay := bucket.wait_for_level(limit, cell.state, cell.at, t, limit.undelayed - 1)
+            ):
                 delay = delay + t - now if delay + t - now < reset else reset
     if charging and cost and not wait and now >= cell.blocked:
         return _admit(cells, call, now, room, delay)

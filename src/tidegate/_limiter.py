@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from types import MappingProxyType
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from . import _calls
 from ._accelerator import NATIVE, Front, core
@@ -98,6 +99,16 @@ class Limiter(Front):
 
     async def reset_async(self, key: Keys = "") -> None:
         self.reset(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy attaches to the same store. One in memory refuses to be copied."""
+        options: dict[str, Any] = {
+            "store": self._store,
+            "name": self._name,
+            "clock": self._clock,
+            "on_error": self._on_error,
+        }
+        return functools.partial(type(self), **options), (dict(self.limits),)
 
     def __repr__(self) -> str:
         name = "" if self._name is None else f", name={self._name!r}"

@@ -26,9 +26,7 @@ _LENGTHS = {word: length for length, name, short in _UNITS for word in (name, na
 
 _THINGS = ("", "r", "req", "reqs", "request", "requests", "call", "calls", "token", "tokens")
 _PREFIXES = {"": 1} | {
-    letter + binary: base**power
-    for power, letter in enumerate("kmgt", 1)
-    for binary, base in (("", 1000), ("i", 1024))
+    letter + binary: base**power for power, letter in enumerate("kmgt", 1) for binary, base in (("", 1000), ("i", 1024))
 }
 _BITS = {
     prefix + word: scale * bits

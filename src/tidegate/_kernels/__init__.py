@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 class Kernel(Protocol):
     def look(self, limit: Limit, state: Any, at: int, t: int, cost: int) -> tuple[int, int]:
-        """The largest cost that fits (negative in debt), and the least wait for `cost`, which is at most the capacity."""
+        """The largest cost that fits (negative in debt), and the least wait for a `cost` within the capacity."""
 
     def charge(self, limit: Limit, state: Any, at: int, t: int, cost: int) -> tuple[Any, int, int]:
         """The new state, when it becomes fresh, and a mark by which `refund` finds this charge."""

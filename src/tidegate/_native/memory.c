@@ -83,10 +83,15 @@ static void sweep(Visit *visit, Memory *memory)
 {
     if (memory->keys < least(SWEEP_FROM, memory->max_keys))
         return;
-    for (int step = 0; step < (memory->keys < memory->max_keys ? SWEEP_STEPS : SWEEP_STEPS_WHEN_FULL); step++) {
-        memory->cursor = memory->cursor % memory->made + 1;
+    /* In a full table, passing over shared cells does not use up the search for a key to forget. */
+    for (int step = 0, keys_seen = 0; step < 2 * SHARED_CELLS && keys_seen < SWEEP_STEPS_WHEN_FULL; step++) {
+        bool roomy = memory->keys < memory->max_keys;
+        if (roomy && step >= SWEEP_STEPS)
+            return;
+        memory->cursor = memory->cursor < memory->made ? memory->cursor + 1 : 1;
         Cell *cell = cell_at(memory, memory->cursor);
-        if (cell->kernel != UNUSED && is_idle(visit, cell, memory->keys < memory->max_keys))
+        keys_seen += cell->kernel != UNUSED && !is_shared(cell);
+        if (cell->kernel != UNUSED && is_idle(visit, cell, roomy))
             forget(memory, memory->cursor);
     }
 }

@@ -1,0 +1,1 @@
+"""Runs recorded traffic through limiters, to show what they would have done."""

@@ -1,0 +1,69 @@
+"""Every store gives the answers of the Python definition, whatever is done to it."""
+
+import uuid
+
+import model
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tidegate import Limiter
+from tidegate.stores._memory import _PythonStore
+
+KEYS = st.sampled_from(["a", "a", "a", "é" * 100, 7, b"a", ("a", 1)])
+ACTIONS = ["hit"] * 8 + ["settle"] * 4 + ["wait"] * 6 + ["peek", "block", "reset", "step back", "change"]
+
+
+@given(model.PERIODS, model.STARTS, st.integers(1, 3), st.data())
+def test_the_same_answers_as_python(make, clock, period, start, count, data):
+    draw = data.draw
+    name, reference, unsettled = uuid.uuid4().hex, _PythonStore(), []
+    clock._now = start
+
+    def deploy():
+        limits = {f"l{i}": draw(model.algorithms(st.just(period))) for i in range(count)}
+        return limits, [make(limits, name=name), Limiter(limits, store=reference, name=name, clock=clock)]
+
+    def costs():
+        return {name: draw(model.costs(algorithm)) for name, algorithm in limits.items()}
+
+    limits, pair = deploy()
+    for action in draw(st.lists(st.sampled_from(ACTIONS), min_size=30, max_size=60)):
+        key = draw(KEYS) if draw(st.booleans()) else {name: draw(KEYS | st.none()) for name in limits}
+        if action in ("hit", "peek"):
+            cost = costs()
+            decisions = [getattr(limiter, action)(key, cost) for limiter in pair]
+            assert decisions[0].limits == decisions[1].limits
+            assert repr(decisions[0]) == repr(decisions[1])
+            if action == "hit" and decisions[0]:
+                unsettled.append(list(zip(pair, decisions, strict=True)))
+        elif action == "settle" and unsettled:
+            cost = costs()
+            for limiter, decision in unsettled.pop(draw(st.integers(0, len(unsettled) - 1))):
+                limiter.settle(decision, cost)
+        elif action == "wait":
+            clock._now += draw(model.gaps(limits["l0"])) // draw(st.sampled_from([1, 10]))
+        elif action == "step back":
+            clock._now = max(0, clock._now - draw(model.gaps(limits["l0"])))
+        elif action == "change":
+            limits, pair = deploy()
+        elif action in ("block", "reset"):
+            for limiter in pair:
+                limiter.reset(key) if action == "reset" else limiter.block(key, period / 3)
+        assert pair[0].peek(key) == pair[1].peek(key)
+
+
+@given(st.randoms(use_true_random=True), st.sampled_from([20, 300]))
+def test_long_logs_with_refunds_anywhere(make, clock, dice, count):
+    pair = [make(f"{count}/s"), Limiter(f"{count}/s", store=_PythonStore(), clock=clock)]
+    unsettled = []
+    for _ in range(300):
+        clock.advance(dice.choice([0, 0.001, 0.004, 0.02]) if dice.random() < 0.99 else 0.7)
+        cost = dice.choice([1, 1, 1, 2, 3, count // 2])
+        decisions = [limiter.hit("", cost) for limiter in pair]
+        assert decisions[0] == decisions[1]
+        if decisions[0]:
+            unsettled.append(decisions)
+        if unsettled and dice.random() < 0.4:
+            real = dice.choice([0, 0, 0, 1, 4])
+            for limiter, decision in zip(pair, unsettled.pop(dice.randrange(len(unsettled))), strict=True):
+                limiter.settle(decision, real)
