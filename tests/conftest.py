@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import tidegate
 from tidegate import Limiter, ManualClock
-from tidegate.stores import _memory
+from tidegate._stores import memory as _memory
 
 settings.register_profile(
     "seeded",

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tidegate import Limiter
-from tidegate.stores._memory import _PythonStore
+from tidegate._stores.memory import _PythonStore
 
 KEYS = st.sampled_from(["a", "a", "a", "é" * 100, 7, b"a", ("a", 1)])
 ACTIONS = ["hit"] * 8 + ["settle"] * 4 + ["wait"] * 6 + ["peek", "block", "reset", "step back", "change"]

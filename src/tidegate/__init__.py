@@ -7,7 +7,7 @@ from ._decision import Decision, LimitStatus
 from ._errors import RateLimited, StoreError
 from ._limiter import Limiter
 from ._rate import Rate
-from .stores import Store, open_store
+from ._stores import Store, open_store, remove_store
 
 __all__ = [
     "NATIVE",
@@ -27,4 +27,5 @@ __all__ = [
     "StoreError",
     "TokenBucket",
     "open_store",
+    "remove_store",
 ]

@@ -5,6 +5,8 @@ from ._decision import Decision
 from ._engine import Call, Row
 from ._limits import Limit
 
+SHM_LAYOUT: bytes
+
 class Table:
     def visit(
         self, operation: int, calls: Sequence[Call], clock: ManualClock | None, patience: float = 0, /
@@ -19,3 +21,4 @@ class Front:
 
 def accelerate(limiter: type[Front], decision: type[Decision], /) -> None: ...
 def memory_table(max_keys: int, random: bytes, /) -> Table: ...
+def shm_table(descriptor: int, size: int, seed: bytes, anchor: int, create: bool, /) -> Table: ...

@@ -25,6 +25,8 @@ Call: TypeAlias = tuple["Limit", "Canonical", int, int, int]
 # remaining, wait, reset, delay, mark, life, degraded. The wait is 0 if this limit would admit the call.
 Row: TypeAlias = tuple[int, int, int, int, int, int, int]
 
+STOOD_IN = 2  # In place of a true `degraded`, where the answer came from `on_error` and not from the store.
+
 DONE: Row = (0, 0, 0, 0, 0, 0, False)
 FAILED: Row = (0, 0, 0, 0, 0, 0, True)
 

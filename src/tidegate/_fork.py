@@ -3,10 +3,12 @@
 import os
 import threading
 import weakref
-from typing import Protocol
 
 
-class Forkable(Protocol):
+class Forkable:
+    def _before_fork(self) -> None:
+        """Runs in the parent, with every `lock` held."""
+
     def _after_fork(self) -> None:
         """Runs in the child, where no other thread is left. It replaces what those threads may have held."""
 
@@ -38,6 +40,8 @@ def _before() -> None:
     for each in list(_locks):
         each.acquire()
         _held.append(each)
+    for target in list(_watched):
+        target._before_fork()
 
 
 def _release() -> None:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from types import MappingProxyType
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, get_args
 
 from . import _calls
 from ._accelerator import NATIVE, Front, core
@@ -15,27 +15,27 @@ from ._algorithms import Algorithm
 from ._calls import Costs, Keys
 from ._clock import ManualClock
 from ._decision import CHARGING, Answer, Decision
-from ._engine import BLOCK, HIT, PEEK, RESET, SETTLE, Row
+from ._engine import BLOCK, HIT, PEEK, RESET, SETTLE, STOOD_IN, Call, Row
 from ._errors import StoreError
+from ._fallback import OnError, stand_in
 from ._limits import Limit, Limits, check_name, name_limits
 from ._numbers import duration, quote
-from .stores import Store, open_store
-
-OnError: TypeAlias = Literal["local", "allow", "deny", "raise"]
+from ._stores import Outage, Store, open_store
 
 
 class Limiter(Front):
     """Decides calls under one or more limits, charging all of them or none.
 
-    `limits` is a rate, an algorithm, a list of them, or a dict that names them. `store` is a URL or a
-    `Store`; without one the state stays in this process. Threads and event loops may share one limiter.
+    `limits` is a rate, an algorithm, a list of them, or a dict that names them. `store` is a URL, a
+    `Store` or a redis-py client; without one the state stays in this process. A shared store needs a `name`,
+    and `on_error` says what happens while it is unavailable. Threads and event loops may share one limiter.
     """
 
     def __init__(
         self,
         limits: Limits,
         *,
-        store: str | Store | None = None,
+        store: str | Store | Any = None,
         name: str | None = None,
         clock: ManualClock | None = None,
         on_error: OnError = "local",
@@ -47,6 +47,8 @@ class Limiter(Front):
             raise ValueError(f'on_error must be "local", "allow", "deny" or "raise", not {quote(on_error)}')
         self._name = None if name is None else check_name(name, "the limiter's name")
         self._store = store if isinstance(store, Store) else open_store("memory://" if store is None else store)
+        if self._store._shared and name is None:
+            raise ValueError("a limiter on a shared store needs name=, by which other processes find its state")
         self._clock = clock
         self._on_error = on_error
         scope = self._name or os.urandom(12).hex()
@@ -65,40 +67,62 @@ class Limiter(Front):
     def hit(self, key: Keys = "", cost: Costs = 1) -> Decision:
         """Decide now, and charge the cost if the call is admitted."""
         calls, flags = _calls.for_decision(self._limits, key, cost)
-        return Answer(self._limits, calls, self._store._visit(HIT, calls, self._clock), flags | CHARGING)
+        return Answer(self._limits, calls, self._visit(HIT, calls), flags | CHARGING)
 
     def peek(self, key: Keys = "", cost: Costs = 1) -> Decision:
         """Say whether `hit` would be admitted, with the figures as they stand. It charges nothing."""
         calls, flags = _calls.for_decision(self._limits, key, cost)
-        return Answer(self._limits, calls, self._store._visit(PEEK, calls, self._clock), flags)
+        return Answer(self._limits, calls, self._visit(PEEK, calls), flags)
 
     def settle(self, decision: Decision, cost: Costs) -> None:
         """Replace the cost that an admitted call was charged with the real one, once. 0 is a refund."""
-        self._store._visit(SETTLE, _calls.for_settling(self._limits, decision, cost), self._clock)
+        self._visit(SETTLE, _calls.for_settling(self._limits, decision, cost), decision)
 
     def block(self, key: Keys, seconds: float | timedelta) -> None:
         """Refuse the key for that long. It never shortens a block; `reset` lifts one."""
-        calls = _calls.for_keys(self._limits, key, duration(seconds, "the block"))
-        _check_blocked(self._store._visit(BLOCK, calls, self._clock))
+        _check_blocked(self._visit(BLOCK, _calls.for_keys(self._limits, key, duration(seconds, "the block"))))
 
     def reset(self, key: Keys = "") -> None:
         """Forget the key's usage, and any block on it."""
-        self._store._visit(RESET, _calls.for_keys(self._limits, key), self._clock)
+        self._visit(RESET, _calls.for_keys(self._limits, key))
 
     async def hit_async(self, key: Keys = "", cost: Costs = 1) -> Decision:
-        return self.hit(key, cost)
+        if self._gate and (decision := self._gate.decide(HIT, key, cost)) is not None:
+            return decision
+        calls, flags = _calls.for_decision(self._limits, key, cost)
+        return Answer(self._limits, calls, await self._visit_async(HIT, calls), flags | CHARGING)
 
     async def peek_async(self, key: Keys = "", cost: Costs = 1) -> Decision:
-        return self.peek(key, cost)
+        calls, flags = _calls.for_decision(self._limits, key, cost)
+        return Answer(self._limits, calls, await self._visit_async(PEEK, calls), flags)
 
     async def settle_async(self, decision: Decision, cost: Costs) -> None:
-        self.settle(decision, cost)
+        await self._visit_async(SETTLE, _calls.for_settling(self._limits, decision, cost), decision)
 
     async def block_async(self, key: Keys, seconds: float | timedelta) -> None:
-        self.block(key, seconds)
+        calls = _calls.for_keys(self._limits, key, duration(seconds, "the block"))
+        _check_blocked(await self._visit_async(BLOCK, calls))
 
     async def reset_async(self, key: Keys = "") -> None:
-        self.reset(key)
+        await self._visit_async(RESET, _calls.for_keys(self._limits, key))
+
+    def _store_of(self, decision: Decision) -> Store:
+        """Where a decision's charges are."""
+        return self._store._stand_in if decision._longest(6) == STOOD_IN else self._store
+
+    def _visit(self, operation: int, calls: Sequence[Call], about: Decision | None = None) -> Sequence[Row]:
+        store = self._store if about is None else self._store_of(about)
+        try:
+            return store._visit(operation, calls, self._clock) if calls else ()
+        except Outage as outage:
+            return stand_in(self._on_error, outage, store, operation, calls, self._clock)
+
+    async def _visit_async(self, operation: int, calls: Sequence[Call], about: Decision | None = None) -> Sequence[Row]:
+        store = self._store if about is None else self._store_of(about)
+        try:
+            return await store._visit_async(operation, calls, self._clock) if calls else ()
+        except Outage as outage:
+            return stand_in(self._on_error, outage, store, operation, calls, self._clock)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy attaches to the same store. One in memory refuses to be copied."""

@@ -98,4 +98,8 @@ PyObject *accelerate(PyObject *module, PyObject *args);
 /* memory.c */
 PyObject *memory_table(PyObject *module, PyObject *args);
 
+/* shm.c */
+PyObject *shm_table(PyObject *module, PyObject *args);
+PyObject *shm_layout(void);
+
 #endif

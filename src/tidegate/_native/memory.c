@@ -1,4 +1,4 @@
-/* The in-process table: the twin of _PythonStore in stores/_memory.py.
+/* The in-process table: the twin of _PythonStore in _stores/memory.py.
  *
  * Cells live in slabs and are chained by number. The index grows by linear hashing, one chain at a
  * time, so no call ever pays for a rehash of the whole table. */

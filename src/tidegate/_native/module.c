@@ -5,6 +5,9 @@ PyObject *empty_key, *now_name, *number_name;
 static PyMethodDef functions[] = {
     {"accelerate", accelerate, METH_VARARGS, NULL},
     {"memory_table", memory_table, METH_VARARGS, NULL},
+#ifdef __linux__
+    {"shm_table", shm_table, METH_VARARGS, NULL},
+#endif
     {0},
 };
 
@@ -21,6 +24,15 @@ PyMODINIT_FUNC PyInit__core(void)
         Py_XDECREF(module);
         return NULL;
     }
+#ifdef __linux__
+    PyObject *layout = shm_layout();
+    int failed = PyModule_AddObjectRef(module, "SHM_LAYOUT", layout);
+    Py_XDECREF(layout);
+    if (failed) {
+        Py_DECREF(module);
+        return NULL;
+    }
+#endif
 #ifdef Py_GIL_DISABLED
     PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif

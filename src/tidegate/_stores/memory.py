@@ -19,8 +19,8 @@ from .._clock import anchored_now
 from .._engine import BLANK, Cell, visit
 from .._keys import short_bytes
 from .._numbers import NEVER, SECOND, whole
-from ._base import Store
-from ._url import read_options
+from .base import Store
+from .options import Options, read_options
 
 if TYPE_CHECKING:
     from .._clock import ManualClock
@@ -39,11 +39,10 @@ _LONGEST_KEY = 128
 _Address: TypeAlias = tuple[bytes, "Canonical | int"]
 
 
-def open_memory(rest: str = "") -> Store:
-    place, _, query = rest.partition("?")
+def open_memory(place: str, given: Options) -> Store:
     if place:
         raise ValueError("memory:// has no name or path; to share it, pass one open_store() result to each limiter")
-    options = read_options(query, max_keys=lambda text: whole(int(text), "max_keys", least=1, most=10**9))
+    options = read_options(given, max_keys=lambda text: whole(int(text), "max_keys", least=1, most=10**9))
     return (_NativeStore if NATIVE else _PythonStore)(**options)
 
 

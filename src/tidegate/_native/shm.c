@@ -1,0 +1,258 @@
+/* The shared-memory table. _stores/shm.py opens and checks the file; shm.h lays it out. */
+#include "core.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+
+#include "engine.h"
+#include "shm_arena.h"
+#include "shm_locks.h"
+
+#define SWEEP_SETS 16
+
+/* What a visit has in hand. */
+typedef struct {
+    Shm *shm;
+    Journal *journal; /* NULL in a visit of one limit. */
+    int retired_count;
+    struct {
+        uint64_t ring;
+        int order;
+    } retired[MAX_LIMITS];
+} Work;
+
+INLINE Shm *shm_of(const Visit *visit) { return ((Work *)visit->table)->shm; }
+INLINE uint8_t tag_of(Id id) { return (uint8_t)id.high ? (uint8_t)id.high : 1; }
+INLINE Set *set_of(const Shm *shm, const Row *row) { return &shm->sets[(row->id.low >> 32) * shm->set_count >> 32]; }
+
+INLINE Cell *find_among(Set *set, int first, int end, Id id)
+{
+    const uint8_t *tag = set->tags + first;
+    for (; (tag = memchr(tag, tag_of(id), (size_t)(set->tags + end - tag))); tag++)
+        if (same_id(set->cells[tag - set->tags].id, id))
+            return &set->cells[tag - set->tags];
+    return NULL;
+}
+
+INLINE Cell *table_find(Visit *visit, const Row *row, Id id)
+{
+    return find_among(set_of(shm_of(visit), row), 0, OWN_WAYS, id);
+}
+
+INLINE Id table_shared_id(const Row *row) { return row->limit->id; }
+
+INLINE Cell *table_find_shared(Visit *visit, const Row *row)
+{
+    return find_among(set_of(shm_of(visit), row), OWN_WAYS, WAYS, table_shared_id(row));
+}
+
+static void forget_idle(const Visit *visit, Set *set)
+{
+    for (int way = 0; way < WAYS; way++) {
+        const Cell *cell = &set->cells[way];
+        if (set->tags[way] && is_idle(visit, cell, false)) {
+            WRITE_IN_ORDER(set->tags[way], 0);
+            if (cell->ring)
+                arena_free(shm_of(visit), cell->ring, cell->order);
+        }
+    }
+}
+
+/* A new cell means what its absence did, so it needs no undo: it is there whole, or not at all. */
+static Cell *table_add(Visit *visit, const Row *row, const Cell *cell)
+{
+    Set *set = set_of(shm_of(visit), row);
+    uint8_t *first = set->tags + (is_shared(cell) ? OWN_WAYS : 0);
+    size_t count = is_shared(cell) ? WAYS - OWN_WAYS : OWN_WAYS;
+    if (!memchr(first, 0, count))
+        forget_idle(visit, set);
+    uint8_t *tag = memchr(first, 0, count);
+    if (!tag)
+        return NULL;
+    set->cells[tag - set->tags] = *cell;
+    WRITE_IN_ORDER(*tag, tag_of(cell->id));
+    return &set->cells[tag - set->tags];
+}
+
+INLINE void table_save(Visit *visit, const Row *row)
+{
+    Work *work = visit->table;
+    Journal *journal = work->journal;
+    Undo *undo = journal ? &journal->undos[journal->count] : &set_of(work->shm, row)->undo;
+    undo->image = *row->cell;
+    WRITE_IN_ORDER(undo->offset, (uint64_t)((char *)row->cell - work->shm->base));
+    if (journal) {
+        __atomic_store_n(&journal->count, journal->count + 1, __ATOMIC_RELEASE);
+        atomic_signal_fence(memory_order_seq_cst);
+    }
+}
+
+INLINE uint32_t table_new_life(Visit *visit, const Row *row)
+{
+    Set *set = set_of(shm_of(visit), row);
+    return ++set->lives ? set->lives : ++set->lives;
+}
+
+/* Idle keys keep their rings until their set is full, or the arena is. */
+static uint64_t ring_new(Visit *visit, int order)
+{
+    Shm *shm = shm_of(visit);
+    uint64_t ring = arena_take(shm, order);
+    if (ring)
+        return ring;
+    for (int i = 0; i < visit->count; i++)
+        forget_idle(visit, set_of(shm, &visit->rows[i]));
+    for (int i = 0; i < SWEEP_SETS; i++) {
+        Set *set = &shm->sets[atomic_fetch_add(&shm->sweep_cursor, 1) % shm->set_count];
+        if (took_set(shm, set, pthread_mutex_trylock(&set->lock))) {
+            forget_idle(visit, set);
+            pthread_mutex_unlock(&set->lock);
+        }
+    }
+    return arena_take(shm, order);
+}
+
+static void ring_retire(Visit *visit, uint64_t ring, int order)
+{
+    Work *work = visit->table;
+    work->retired[work->retired_count].ring = ring;
+    work->retired[work->retired_count++].order = order;
+}
+
+/* The clock is read under the locks, so that a key's time never runs backwards. */
+INLINE void run(Visit *visit, int operation)
+{
+    if (!visit->clock)
+        visit->now = read_clock(CLOCK_MONOTONIC) + shm_of(visit)->anchor;
+    engine_visit(visit, operation);
+}
+
+INLINE bool visit_one(Visit *visit, int operation, int64_t deadline)
+{
+    Set *set = set_of(shm_of(visit), visit->rows);
+    if (!lock_set(shm_of(visit), set, deadline))
+        return false;
+    run(visit, operation);
+    if (set->undo.offset)
+        WRITE_IN_ORDER(set->undo.offset, 0);
+    pthread_mutex_unlock(&set->lock);
+    return true;
+}
+
+COLD bool visit_several(Visit *visit, int operation, int64_t deadline)
+{
+    Work *work = visit->table;
+    Set *sets[MAX_LIMITS];
+    int count = 0, held = 0;
+    for (int i = 0; i < visit->count; i++) {
+        Set *set = set_of(work->shm, &visit->rows[i]);
+        int place = 0;
+        while (place < count && sets[place] < set)
+            place++;
+        if (place == count || sets[place] != set) {
+            for (int later = count++; later > place; later--)
+                sets[later] = sets[later - 1];
+            sets[place] = set;
+        }
+    }
+    if (!(work->journal = lock_journal(work->shm, deadline)))
+        return false;
+    while (held < count && lock_set(work->shm, sets[held], deadline))
+        held++;
+    if (held == count) {
+        run(visit, operation);
+        WRITE_IN_ORDER(work->journal->count, 0);
+    }
+    for (int i = 0; i < held; i++)
+        pthread_mutex_unlock(&sets[i]->lock);
+    pthread_mutex_unlock(&work->journal->lock);
+    return held == count;
+}
+
+static bool attempt(Shm *shm, Visit *visit, int operation, int64_t deadline)
+{
+    Work work;
+    work.shm = shm;
+    work.journal = NULL;
+    work.retired_count = 0;
+    visit->table = &work;
+    visit->base = (uintptr_t)shm->base;
+    bool done = visit->count == 1 ? visit_one(visit, operation, deadline) : visit_several(visit, operation, deadline);
+    for (int i = 0; i < work.retired_count; i++)
+        arena_free(shm, work.retired[i].ring, work.retired[i].order);
+    visit->table = NULL;
+    return done;
+}
+
+static bool shm_visit(Table *table, Visit *visit, int operation, double patience)
+{
+    bool done = attempt(table->state, visit, operation, 0);
+    if (RARELY(!done) && patience > 0) {
+        Py_BEGIN_ALLOW_THREADS;
+        done = attempt(table->state, visit, operation, read_clock(CLOCK_MONOTONIC) + (int64_t)(patience * 1e6));
+        Py_END_ALLOW_THREADS;
+    }
+    return done;
+}
+
+static void shm_close(Table *table)
+{
+    Shm *shm = table->state;
+    if (shm->base)
+        munmap(shm->base, shm->size);
+    PyMem_RawFree(shm);
+}
+
+/* Maps the file. If `create` is true, it must hold only zeros, and is made into an empty table. */
+PyObject *shm_table(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int descriptor, create;
+    long long anchor;
+    const char *secret;
+    Py_ssize_t size, secret_size;
+    Id seed;
+    if (!PyArg_ParseTuple(args, "iny#Lp", &descriptor, &size, &secret, &secret_size, &anchor, &create))
+        return NULL;
+    if (secret_size != sizeof seed || size < 64000)
+        return PyErr_Format(PyExc_ValueError, "expected a larger size, and a seed of %zu bytes", sizeof seed);
+    memcpy(&seed, secret, sizeof seed);
+
+    Shm *shm = PyMem_RawCalloc(1, sizeof *shm);
+    Table *table = shm ? table_new(seed, 0) : NULL;
+    if (!table) {
+        PyMem_RawFree(shm);
+        return PyErr_NoMemory();
+    }
+    table->state = shm;
+    table->visit = shm_visit;
+    table->close = shm_close;
+    void *base = mmap(NULL, (size_t)size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    bool valid = base != MAP_FAILED;
+    if (valid) {
+        shm->base = base;
+        shm->size = (size_t)size;
+        shm->anchor = anchor;
+        shm_lay_out(shm);
+        errno = ENOTSUP;
+    }
+    for (uint32_t i = 0; valid && create && i < shm->journal_count; i++)
+        valid = lock_init(&shm->journals[i].lock);
+    for (uint32_t i = 0; valid && create && i < shm->set_count; i++)
+        valid = lock_init(&shm->sets[i].lock);
+    if (!valid) {
+        PyErr_SetFromErrno(PyExc_OSError);
+        Py_CLEAR(table);
+    }
+    return (PyObject *)table;
+}
+
+/* Processes can share a store only if their mutexes are alike. */
+PyObject *shm_layout(void)
+{
+#ifdef __GLIBC__
+    return PyBytes_FromFormat("glibc-%zu", sizeof(pthread_mutex_t));
+#else
+    return PyBytes_FromFormat("other-%zu", sizeof(pthread_mutex_t));
+#endif
+}
+#endif

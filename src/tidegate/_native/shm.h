@@ -1,0 +1,83 @@
+/* The layout of a shared-memory store, format version 1. It follows from the file's size alone:
+ *
+ *     header page | journals | sets | bitmap | arena of rings
+ */
+#ifndef TIDEGATE_SHM_H
+#define TIDEGATE_SHM_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "state.h"
+
+#define HEADER_SIZE 4096
+#define WAYS 64
+#define OWN_WAYS 56 /* The rest are for shared cells. */
+#define UNIT 64 /* The bytes of the arena that one bit of the bitmap stands for. */
+#define ORDERS 32
+
+/* What a cell held before a change that is not final yet. */
+typedef struct {
+    uint64_t offset; /* Of the cell in the file, or 0. */
+    Cell image;
+} Undo;
+
+/* A key belongs to one set, and may be in any of its ways. */
+typedef struct {
+    _Alignas(64) union {
+        pthread_mutex_t lock;
+        char lock_space[56];
+    };
+    uint32_t lives;
+    _Alignas(64) uint8_t tags[WAYS]; /* A byte of each cell's id, or 0 for a free way. */
+    Undo undo; /* For a visit of one limit. */
+    _Alignas(64) Cell cells[WAYS];
+} Set;
+
+/* For a visit of several limits, which one write to `count` makes final. */
+typedef struct {
+    _Alignas(64) union {
+        pthread_mutex_t lock;
+        char lock_space[56];
+    };
+    uint64_t count;
+    Undo undos[MAX_LIMITS];
+} Journal;
+
+_Static_assert(sizeof(Set) == 6400 && sizeof(Journal) == 6720, "these sizes are part of the shm format");
+
+/* One process's view of the file. */
+typedef struct {
+    char *base;
+    size_t size;
+    int64_t anchor;
+    Journal *journals;
+    Set *sets;
+    _Atomic uint64_t *bitmap;
+    uint64_t arena; /* An offset. */
+    uint32_t journal_count, set_count, word_count;
+    _Atomic uint32_t hints[ORDERS], sweep_cursor;
+} Shm;
+
+static inline void shm_lay_out(Shm *shm)
+{
+    shm->journal_count = (uint32_t)most(2, least(64, (int64_t)shm->size >> 19));
+    shm->journals = (Journal *)(shm->base + HEADER_SIZE);
+    shm->sets = (Set *)(shm->journals + shm->journal_count);
+    char *end = shm->base + shm->size;
+    shm->set_count = (uint32_t)((size_t)(end - (char *)shm->sets) / 8 * 5 / sizeof(Set));
+    shm->bitmap = (_Atomic uint64_t *)(shm->sets + shm->set_count);
+    shm->word_count = (uint32_t)(((size_t)(end - (char *)shm->bitmap) - UNIT) / (64 * UNIT + 8));
+    shm->arena = ((uint64_t)((char *)(shm->bitmap + shm->word_count) - shm->base) + UNIT - 1) / UNIT * UNIT;
+}
+
+/* A write that no other write crosses. Another process sees them only after a lock has passed to it,
+ * so it is enough that the compiler keeps the order. */
+#define WRITE_IN_ORDER(target, value)                                                                                 \
+    do {                                                                                                              \
+        atomic_signal_fence(memory_order_seq_cst);                                                                    \
+        __atomic_store_n(&(target), value, __ATOMIC_RELAXED);                                                         \
+        atomic_signal_fence(memory_order_seq_cst);                                                                    \
+    } while (0)
+
+#endif

@@ -1,0 +1,51 @@
+"""From a URL to its store. Each kind is imported when first used. A URL may hold a password, so none is quoted."""
+
+from .base import Store
+from .memory import open_memory
+from .options import split_url
+
+_SCHEMES = "memory://, shm://, sqlite:///, redis://, rediss://, redis+unix://, redis+sentinel:// or redis+cluster://"
+
+
+def open_store(source: object, /, **options: object) -> Store:
+    """The store at a URL, or behind a redis-py client, as an object that several limiters can share.
+
+    `options` are those that the URL's query takes, such as `timeout`.
+    """
+    if not isinstance(source, str):
+        if not any(kind.__module__.startswith("redis.") for kind in type(source).__mro__):
+            raise TypeError(f"a store must be a URL, a Store or a redis-py client, not {type(source).__name__}")
+        from .redis import open_client
+
+        return open_client(source, options)
+    scheme, rest = _split(source)
+    if scheme == "memory":
+        return open_memory(*split_url(rest, options))
+    if scheme == "shm":
+        from .shm import ShmStore
+
+        return ShmStore(*split_url(rest, options))
+    if scheme == "sqlite":
+        from .sqlite import open_sqlite
+
+        return open_sqlite(*split_url(rest, options))
+    if scheme.partition("+")[0] in ("redis", "rediss"):
+        from .redis import open_url
+
+        return open_url(scheme, rest, options)
+    raise ValueError(f"unknown store; its URL must start with {_SCHEMES}")
+
+
+def remove_store(url: str) -> bool:
+    """Delete an `shm://` store, and say whether there was one. Processes that have it open keep the old one."""
+    scheme, rest = _split(url)
+    if scheme != "shm":
+        raise ValueError("only an shm:// store can be removed this way")
+    from .shm import remove
+
+    return remove(split_url(rest, {})[0])
+
+
+def _split(url: str) -> tuple[str, str]:
+    scheme, separator, rest = url.strip().partition("://")
+    return scheme.lower() if separator else "", rest

@@ -1,0 +1,49 @@
+"""A store's options, from its URL or from the keywords of `open_store`."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from .._numbers import quote
+
+Options: TypeAlias = Mapping[str, object]
+
+DEFAULT_TIMEOUT = 0.25
+_LONGEST_TIMEOUT = 3600
+
+
+def split_url(rest: str, keywords: Options) -> tuple[str, Options]:
+    """The place that follows a URL's scheme, and its query with the keywords added."""
+    place, _, query = rest.partition("?")
+    if not query:
+        return place, keywords
+    from urllib.parse import unquote
+
+    # In a password or a path, "+" is a plus. `parse_qsl` would make it a space.
+    pairs = [pair.partition("=") for pair in query.split("&") if pair]
+    return place, {name: unquote(value) for name, _, value in pairs} | dict(keywords)
+
+
+def read_options(given: Options, **readers: Callable[[str], Any]) -> dict[str, Any]:
+    """The options given, each converted by the reader of its name."""
+    options = {}
+    for name, value in given.items():
+        if name not in readers:
+            raise ValueError(f"the store has no option {quote(name)}; it takes {', '.join(readers)}")
+        try:
+            options[name] = readers[name](str(value))
+        except ValueError as error:
+            raise ValueError(f"bad store option {name}={quote(value)}: {error}") from None
+    return options
+
+
+def read_timeout(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", text) or not 0 < float(text) <= _LONGEST_TIMEOUT:
+        raise ValueError(f"it must be seconds, above 0 and up to {_LONGEST_TIMEOUT}")
+    return float(text)
+
+
+def read_switch(text: str) -> bool:
+    if text.lower() not in ("true", "1", "false", "0"):
+        raise ValueError("it must be true or false")
+    return text.lower() in ("true", "1")

@@ -1,0 +1,186 @@
+"""The shared-memory store: finds, checks or creates the file whose table `_native/shm.c` works on."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import stat
+import struct
+import time
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from .._accelerator import NATIVE, core
+from .._errors import StoreError
+from .._numbers import quote
+from .base import Outage
+from .options import DEFAULT_TIMEOUT, Options, read_options, read_timeout
+from .shared import SharedStore, log
+
+if TYPE_CHECKING:
+    from .._clock import ManualClock
+    from .._core import Gate, Table
+    from .._engine import Call, Row
+    from .._limits import Limit
+
+FOLDER = "/dev/shm"
+_DEFAULT_SIZE = 32 * 10**6
+_LEAST_SIZE, _MOST_SIZE = 64 * 10**3, 64 * 10**9
+_CREATION_PATIENCE = 30  # Seconds to wait for another process that is creating the same store.
+
+# Magic, version, the layout of a mutex, size, clock anchor, seed. A CRC-32 of these follows.
+_HEADER = struct.Struct("<12sI32sQq16s")
+_MAGIC = b"tidegate-shm"
+_VERSION = 1
+
+
+class ShmStore(SharedStore):
+    def __init__(self, name: str, given: Options) -> None:
+        options = read_options(given, size=_read_size, timeout=read_timeout)
+        super().__init__(f"shm://{name}", options.get("timeout", DEFAULT_TIMEOUT))
+        self._arguments = (name, dict(given))
+        size = options.get("size")
+        try:
+            self._table, actual = _attach(_path(name), size or _DEFAULT_SIZE)
+        except OSError as error:
+            raise StoreError(f"cannot open {self._label}: {_explain(error, size or _DEFAULT_SIZE)}") from None
+        if size not in (None, actual):
+            log.warning("%s keeps its size of %d bytes until remove_store() is called on it", self._label, actual)
+
+    def _attempt(self, operation: int, calls: Sequence[Call], clock: ManualClock | None) -> Sequence[Row]:
+        try:
+            return self._table.visit(operation, calls, clock, self._timeout)
+        except TimeoutError:
+            raise Outage(f"a lock was held for over {self._timeout:g} s, as by a stopped process") from None
+
+    async def _visit_async(self, operation: int, calls: Sequence[Call], clock: ManualClock | None) -> Sequence[Row]:
+        with suppress(TimeoutError):
+            return self._table.visit(operation, calls, clock)
+        return await super()._visit_async(operation, calls, clock)
+
+    def _gate(self, limits: tuple[Limit, ...], clock: ManualClock | None) -> Gate:
+        return core.Gate(self._table, limits, clock)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShmStore, self._arguments
+
+
+def remove(name: str) -> bool:
+    try:
+        os.unlink(_path(name))
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise StoreError(f"cannot remove shm://{name}: {error}") from None
+    return True
+
+
+def _read_size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d{1,6})?) ?(?:([kmg])(i?))?b?", text.lower())
+    size = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmg".index(match[2] or " ")) if match else 0
+    if not _LEAST_SIZE <= size <= _MOST_SIZE:
+        raise ValueError("it must be from 64kB to 64GB, written like 32MB")
+    return size
+
+
+def _path(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]{1,100}", name):
+        raise ValueError(f"shm:// needs a name of 1 to 100 letters, digits, '_', '.' or '-', not {quote(name)}")
+    if not (NATIVE and hasattr(core, "shm_table") and os.path.isdir(FOLDER)):
+        raise StoreError(f"shm:// needs Linux, {FOLDER} and tidegate's C core; use sqlite:///PATH, which works anywhere")
+    return f"{FOLDER}/tidegate-{os.geteuid()}-{name}"
+
+
+def _explain(error: OSError, size: int) -> str:
+    if error.errno in (errno.ENOSPC, errno.EFBIG):
+        return f"{FOLDER} has no room for {size:,} bytes; ask for less with ?size=, or enlarge it (docker --shm-size)"
+    return f"{error.filename} is a symbolic link" if error.errno == errno.ELOOP else str(error)
+
+
+def _open(path: str, flags: int = 0) -> int:
+    """Anyone can put a file in /dev/shm, so only one that this user alone can touch is taken."""
+    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | flags, 0o600)
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        problem = "is not a regular file"
+    elif status.st_uid != os.geteuid():
+        problem = "belongs to another user"
+    elif status.st_mode & 0o077:
+        problem = "is open to other users; its mode must be 0600"
+    else:
+        return descriptor
+    os.close(descriptor)
+    raise StoreError(f"{path} {problem}")
+
+
+def _attach(path: str, size: int) -> tuple[Table, int]:
+    if not os.path.lexists(path):
+        _create(path, size)
+    descriptor = _open(path)
+    try:
+        size, anchor, seed = _read_header(descriptor, path)
+        return core.shm_table(descriptor, size, seed, anchor, False), size
+    finally:
+        os.close(descriptor)
+
+
+def _read_header(descriptor: int, path: str) -> tuple[int, int, bytes]:
+    data = os.pread(descriptor, _HEADER.size + 4, 0).ljust(_HEADER.size + 4, b"\0")
+    magic, version, layout, size, anchor, seed = _HEADER.unpack_from(data)
+    if magic != _MAGIC:
+        problem = "is not a tidegate store"
+    elif version != _VERSION:
+        problem = f"has format version {version}, and this tidegate knows only version {_VERSION}"
+    elif data != _with_checksum(data[: _HEADER.size]) or not _LEAST_SIZE <= size <= _MOST_SIZE:
+        problem = "has a damaged header"
+    elif layout.rstrip(b"\0") != core.SHM_LAYOUT:
+        problem = "was made with another C library, whose locks differ"
+    elif (actual := os.fstat(descriptor).st_size) != size:
+        problem = f"was truncated or extended: it has {actual:,} bytes, not {size:,}"
+    else:
+        return size, anchor, seed
+    raise StoreError(f"{path} {problem}; use another name, or call remove_store() once nothing uses it")
+
+
+def _with_checksum(header: bytes) -> bytes:
+    return header + zlib.crc32(header).to_bytes(4, "little")
+
+
+def _create(path: str, size: int) -> None:
+    """Builds the store under a draft name, so that the real name only ever shows a whole one."""
+    import fcntl
+
+    draft = path + "~"  # The same for all, so that a creator that was killed leaves no litter.
+    deadline = time.monotonic() + _CREATION_PATIENCE
+    while not os.path.lexists(path):
+        if time.monotonic() > deadline:
+            raise StoreError(f"another process has been creating {path} for over {_CREATION_PATIENCE} s")
+        descriptor = _open(draft, os.O_CREAT)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(descriptor), os.lstat(draft)):
+                _publish(descriptor, draft, path, size)
+        except (BlockingIOError, FileNotFoundError):  # Another process has the draft, or is done with it.
+            time.sleep(0.002)
+        finally:
+            os.close(descriptor)
+
+
+def _publish(descriptor: int, draft: str, path: str, size: int) -> None:
+    try:
+        if not os.path.lexists(path):
+            os.ftruncate(descriptor, 0)
+            os.posix_fallocate(descriptor, 0, size)  # A page that could not be had later would be a SIGBUS.
+            seed, anchor = os.urandom(16), (time.time_ns() - time.monotonic_ns()) // 1000
+            core.shm_table(descriptor, size, seed, anchor, True)
+            header = _HEADER.pack(_MAGIC, _VERSION, core.SHM_LAYOUT, size, anchor, seed)
+            os.pwrite(descriptor, _with_checksum(header), 0)
+            os.rename(draft, path)
+            return
+    except OSError:
+        os.unlink(draft)
+        raise
+    os.unlink(draft)
