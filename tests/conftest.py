@@ -2,10 +2,11 @@ import os
 import uuid
 
 import pytest
+import servers
 from hypothesis import HealthCheck, settings
 
 import tidegate
-from tidegate import Limiter, ManualClock
+from tidegate import Limiter, ManualClock, open_store, remove_store
 from tidegate._stores import memory as _memory
 
 settings.register_profile(
@@ -19,28 +20,69 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 IN_PROCESS = [pytest.param("c", marks=pytest.mark.native), "python"]
-
-
-def missing(what):
-    if os.environ.get("CI"):
-        pytest.fail(f"{what} is missing, and CI skips nothing")
-    pytest.skip(f"{what} is missing")
+SHARED = [pytest.param("shm", marks=pytest.mark.native), "sqlite", "redis", "valkey", "cluster"]
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("native") and not tidegate.NATIVE:
-        missing("the C core")
+        servers.missing("the C core")
+
+
+MEMORY = {"c": _memory._NativeStore, "python": _memory._PythonStore}
 
 
 @pytest.fixture(params=IN_PROCESS)
 def memory(request):
     """The class of an in-process store. A limiter on the Python one uses no C."""
-    return {"c": _memory._NativeStore, "python": _memory._PythonStore}[request.param]
+    return MEMORY[request.param]
 
 
 @pytest.fixture
-def store(memory):
-    return memory()
+def shm_url():
+    url = f"shm://test-{uuid.uuid4().hex}"
+    yield url
+    remove_store(url)
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path}/limits.db"
+
+
+@pytest.fixture(scope="session")
+def redis_url():
+    with servers.Redis() as server:
+        yield server.url
+
+
+@pytest.fixture(scope="session")
+def valkey_url():
+    with servers.Redis(program="valkey-server") as server:
+        yield server.url
+
+
+@pytest.fixture(scope="session")
+def cluster_url():
+    with servers.cluster() as nodes:
+        yield f"redis+cluster://127.0.0.1:{nodes[0].port}?one_slot=true"
+
+
+def url_of(request):
+    """With a long deadline, since a busy test machine is no outage."""
+    url = request.getfixturevalue(f"{request.param}_url")
+    return f"{url}{'&' if '?' in url else '?'}timeout=20{'&size=4MB' if request.param == 'shm' else ''}"
+
+
+@pytest.fixture(params=SHARED)
+def shared_url(request):
+    return url_of(request)
+
+
+@pytest.fixture(params=IN_PROCESS + SHARED)
+def store(request):
+    store = MEMORY[request.param]() if request.param in MEMORY else open_store(url_of(request))
+    yield store
+    store.close()
 
 
 @pytest.fixture

@@ -90,9 +90,9 @@ def test_one_clock_does_not_reclaim_the_keys_of_another(small):
 
 def test_the_memory_of_idle_keys_is_reused(memory, clock, traced):
     limiter = Limiter(TokenBucket("1/s"), store=memory(), clock=clock)
-    sizes = [traced()]
+    sizes, count = [traced()], 300_000 if limiter._gate else 20_000  # Tracing Python is slow.
     for wave in "ab":
-        assert all(limiter.hit(f"{wave}{number}") for number in range(300_000))
+        assert all(limiter.hit(f"{wave}{number}") for number in range(count))
         clock.advance(10)
         sizes.append(traced())
     assert sizes[2] - sizes[1] < 0.3 * (sizes[1] - sizes[0])

@@ -78,7 +78,7 @@ class _NativeStore(_MemoryStore):
 class _PythonStore(_MemoryStore):
     def _create(self) -> None:
         self._cells: dict[_Address, Cell] = {}
-        self._shared: dict[_Address, Cell] = {}
+        self._overflow: dict[_Address, Cell] = {}
         self._rota: deque[_Address] = deque()
         self._clock = 0
         self._lives = itertools.count(1)
@@ -97,7 +97,7 @@ class _PythonStore(_MemoryStore):
 
     def find(self, limit: Limit, key: Canonical) -> Cell:
         address = (limit.scope, key if len(key) <= _LONGEST_KEY else short_bytes(key))
-        return self._cells.get(address) or self._shared.get(_overflow(address), BLANK)
+        return self._cells.get(address) or self._overflow.get(_overflow(address), BLANK)
 
     def claim(self, limit: Limit, key: Canonical, now: int) -> Cell:
         address = (limit.scope, key if len(key) <= _LONGEST_KEY else short_bytes(key))
@@ -107,10 +107,10 @@ class _PythonStore(_MemoryStore):
 
     def _add(self, address: _Address, now: int) -> Cell:
         self._sweep(now)
-        shared = self._shared.get(_overflow(address), BLANK)
+        shared = self._overflow.get(_overflow(address), BLANK)
         if len(self._cells) >= self._max_keys:
             if shared is BLANK:
-                shared = self._shared[_overflow(address)] = Cell()
+                shared = self._overflow[_overflow(address)] = Cell()
                 shared.tainted = NEVER
             return shared
         cell = self._cells[address] = Cell()

@@ -15,9 +15,9 @@ def open_store(source: object, /, **options: object) -> Store:
     if not isinstance(source, str):
         if not any(kind.__module__.startswith("redis.") for kind in type(source).__mro__):
             raise TypeError(f"a store must be a URL, a Store or a redis-py client, not {type(source).__name__}")
-        from .redis import open_client
+        from .redis import RedisStore, from_client
 
-        return open_client(source, options)
+        return RedisStore(from_client(source, options))
     scheme, rest = _split(source)
     if scheme == "memory":
         return open_memory(*split_url(rest, options))
@@ -30,9 +30,9 @@ def open_store(source: object, /, **options: object) -> Store:
 
         return open_sqlite(*split_url(rest, options))
     if scheme.partition("+")[0] in ("redis", "rediss"):
-        from .redis import open_url
+        from .redis import RedisStore, from_url
 
-        return open_url(scheme, rest, options)
+        return RedisStore(from_url(scheme, rest, options))
     raise ValueError(f"unknown store; its URL must start with {_SCHEMES}")
 
 

@@ -29,7 +29,8 @@ def read_options(given: Options, **readers: Callable[[str], Any]) -> dict[str, A
     options = {}
     for name, value in given.items():
         if name not in readers:
-            raise ValueError(f"the store has no option {quote(name)}; it takes {', '.join(readers)}")
+            shown = quote(name) if re.fullmatch(r"\w+", name) else "of that name"  # It may be part of a password.
+            raise ValueError(f"the store has no option {shown}; it takes {', '.join(readers)}")
         try:
             options[name] = readers[name](str(value))
         except ValueError as error:

@@ -90,7 +90,7 @@ def _path(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_.-]{1,100}", name):
         raise ValueError(f"shm:// needs a name of 1 to 100 letters, digits, '_', '.' or '-', not {quote(name)}")
     if not (NATIVE and hasattr(core, "shm_table") and os.path.isdir(FOLDER)):
-        raise StoreError(f"shm:// needs Linux, {FOLDER} and tidegate's C core; use sqlite:///PATH, which works anywhere")
+        raise StoreError(f"shm:// needs Linux, {FOLDER} and tidegate's C core; sqlite:///PATH works anywhere")
     return f"{FOLDER}/tidegate-{os.geteuid()}-{name}"
 
 

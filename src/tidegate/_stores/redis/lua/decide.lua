@@ -1,0 +1,47 @@
+-- HIT and PEEK: the twin of `_decide` in _engine.py.
+local cells, rows, charging = load_cells(), {}, operation == 0
+
+for i, cell in ipairs(cells) do
+  local cost, room, reset, delay = cell.cost, cell.capacity, 0, 0
+  local wait = cost > room and NEVER or 0
+  if now < cell.expires then
+    local t, needed = max(now, cell.at), nil
+    reset = cell.expires < NEVER and cell.expires - now or NEVER
+    room, needed = cell.kernel.look(cell, t, wait > 0 and 0 or cost)
+    if cost > 0 and wait == 0 then
+      if needed > 0 then
+        wait = min(reset, needed + (t - now))
+      elseif cell.undelayed > 0 then
+        delay = cell.kernel.wait_for_level(cell, t, cell.undelayed - 1)
+        if delay > 0 then delay = min(reset, delay + (t - now)) end
+      end
+    end
+  end
+  if wait > 0 or now < cell.blocked then charging = false end
+  rows[i] = {room, wait, reset, delay}
+end
+
+for i, cell in ipairs(cells) do
+  local room, wait, reset, delay = unpack(rows[i])
+  local mark, life = 0, 0
+  if charging and cell.cost > 0 then
+    mark = charge(cell, cell.cost)
+    room, life, reset = room - cell.cost, cell.life, cell.expires < NEVER and cell.expires - now or NEVER
+  else
+    if room >= cell.capacity then
+      reset = 0
+    elseif cell.kernel.wait_for_level then
+      local t = max(now, cell.at)
+      reset = min(reset, cell.kernel.wait_for_level(cell, t, 0) + (t - now))
+    end
+    if now < cell.blocked then
+      room, wait, reset, delay = 0, max(wait, cell.blocked - now), max(reset, cell.blocked - now), 0
+    end
+  end
+  rows[i] = pack(ROW, max(room, 0), wait, reset, delay, mark, life, 0)
+end
+
+for _, cell in ipairs(cells) do
+  if charging and cell.cost > 0 then cell.kernel.save(cell) end
+end
+return table.concat(rows)

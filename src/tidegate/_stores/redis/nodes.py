@@ -1,0 +1,119 @@
+"""Which server a request goes to: the only one, the master that Sentinel names, or a Cluster slot's owner."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import hiredis
+
+from ... import _fork
+from ..base import Outage
+from ..shared import Health
+from .pool import Pool
+from .script import SLOTS
+from .settings import Address, Server, Settings
+from .wire import Refusal, Wire, clean, connect, pack_command
+
+T = TypeVar("T")
+
+
+class Node(_fork.Forkable):
+    def __init__(self, health: Health, open_wire: Callable[[], Wire], timeout: float, host: str = "") -> None:
+        self.health = health
+        self.host = host
+        self._new_pool = functools.partial(Pool, open_wire, timeout)
+        self.pool = self._new_pool()
+        _fork.watch(self)
+
+    def hang_up(self) -> None:
+        self.pool = self._new_pool()
+
+    _after_fork = hang_up
+
+
+def entry_node(settings: Settings, health: Health) -> Node:
+    """The node to go to when nothing better is known."""
+    if settings.mode == "sentinel":
+        open_wire = functools.partial(_first_of, list(settings.guides), functools.partial(_master, settings))
+    else:
+        servers = list(settings.guides or [settings.server])
+        open_wire = functools.partial(_first_of, servers, functools.partial(connect, timeout=settings.timeout))
+    return Node(health, open_wire, settings.timeout, (settings.guides or [settings.server])[0].address[0])
+
+
+def _first_of(servers: list[Server], action: Callable[[Server], T]) -> T:
+    """The result from the first server that gives one. It is asked first next time."""
+    for server in servers[:]:
+        try:
+            result = action(server)
+        except Outage as outage:
+            problem = type(outage), str(outage)
+        else:
+            servers[:] = [server, *(other for other in servers[:] if other is not server)]
+            return result
+    raise problem[0](problem[1])
+
+
+def _query(server: Server, timeout: float, *words: str) -> Any:
+    reply = connect(server, timeout).ask(pack_command(words), time.monotonic() + timeout, timeout)
+    if isinstance(reply, hiredis.ReplyError):
+        raise Refusal(clean(reply, server))
+    return reply
+
+
+def _master(settings: Settings, sentinel: Server) -> Wire:
+    reply = _query(sentinel, settings.timeout, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", settings.service)
+    if not reply:
+        raise Refusal(f"the sentinel knows no service {settings.service!r}")
+    return connect(settings.server.at((reply[0].decode(), int(reply[1]))), settings.timeout)
+
+
+class Cluster(_fork.Forkable):
+    """The owner of each slot, as far as is known. A node that is not the owner says who is."""
+
+    def __init__(self, settings: Settings, entry: Node) -> None:
+        self.owners = [entry] * SLOTS
+        self.nodes: dict[Address, Node] = {}
+        self._settings = settings
+        self._after_fork()
+        _fork.watch(self)
+
+    def _after_fork(self) -> None:
+        self._refreshing = threading.Lock()
+
+    def node(self, host: str, port: int, teller: str) -> Node:
+        """A node that gives no host means its own, which is `teller`."""
+        settings = self._settings
+        address = (host if host not in ("", "?") else teller, port)
+        address = settings.remap(address) if settings.remap else address
+        if address not in self.nodes:
+            server = settings.server.at(address)
+            open_wire = functools.partial(connect, server, settings.timeout)
+            health = Health(f"the node {server!r} of {settings!r}")
+            self.nodes.setdefault(address, Node(health, open_wire, settings.timeout, address[0]))
+        return self.nodes[address]
+
+    def refresh_soon(self) -> None:
+        if not self._refreshing.locked():
+            threading.Thread(target=self.refresh, name="tidegate-slots", daemon=True).start()
+
+    def refresh(self) -> None:
+        if self._refreshing.acquire(blocking=False):
+            try:
+                with suppress(Outage):
+                    _first_of([*self._healthy(), *self._settings.guides], self._learn_from)
+            finally:
+                self._refreshing.release()
+
+    def _healthy(self) -> Iterable[Server]:
+        return [self._settings.server.at(at) for at, node in list(self.nodes.items()) if not node.health.problem]
+
+    def _learn_from(self, server: Server) -> None:
+        for first, last, (host, port, *_), *_ in _query(server, self._settings.timeout, "CLUSTER", "SLOTS"):
+            owner = self.node((host or b"").decode(), port, server.address[0])
+            self.owners[first : last + 1] = [owner] * (last + 1 - first)

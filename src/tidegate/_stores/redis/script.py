@@ -1,0 +1,70 @@
+"""A visit as one call of a Lua script."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import struct
+from binascii import crc_hqx
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+from ..._engine import PEEK
+from ..._keys import short_bytes
+from .wire import pack_command
+
+if TYPE_CHECKING:
+    from ..._clock import ManualClock
+    from ..._engine import Call
+    from ..._limits import Limit
+
+SLOTS = 16384
+read_rows = struct.Struct("<7q").iter_unpack
+
+_FILES = {file.name: file.read_bytes() for file in (files(__package__) / "lua").iterdir()}
+_KERNELS = ("bucket", "ledger", "weighted")
+_START, _SHAPE, _CALL = struct.Struct("<Bd"), struct.Struct("<B6d"), struct.Struct("<3d")
+
+
+@functools.cache
+def _script(kernels: int, deciding: bool) -> tuple[bytes, bytes]:
+    """The source and its digest. Redis runs a script from the top each time, so unused kernels are left out."""
+    used = [name for number, name in enumerate(_KERNELS) if kernels >> number & 1]
+    names = ["cells", *used, "decide" if deciding else "change"]
+    # With this first line, a replica or a full server refuses the script before it starts.
+    source = b"#!lua\n" + b"".join(_FILES[f"{name}.lua"] for name in names)
+    return source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
+
+
+def _prepare(limit: Limit) -> tuple[int, bytes, bytes]:
+    limit.cache = prepared = 1 << limit.shape.kernel, _SHAPE.pack(*limit.shape), limit.scope.partition(b":")[0]
+    return prepared
+
+
+class Request:
+    __slots__ = ("_arguments", "_source", "data", "tag")
+
+    def __init__(
+        self, prefix: bytes, one_slot: bool, operation: int, calls: Sequence[Call], clock: ManualClock | None
+    ) -> None:
+        keys, kernels = [], 0
+        packed = _START.pack(operation, clock._now if clock else -1)
+        for limit, key, amount, mark, life in calls:
+            kernel, shape, limiter = limit.cache or _prepare(limit)
+            name = short_bytes(key)
+            # Cluster places a key by its first braces, so a user's own braces come too late to matter.
+            self.tag = limiter if one_slot else b"%04x" % crc_hqx(name, 0)
+            keys.append(b"%s:{%s}:%s:%s" % (prefix, self.tag, limit.scope, name))
+            kernels |= kernel
+            packed += shape + _CALL.pack(amount, mark, life)
+        self._source, digest = _script(kernels, operation <= PEEK)
+        self._arguments = (len(keys), *keys, packed)
+        self.data = pack_command((b"EVALSHA", digest, *self._arguments))
+
+    def slot(self) -> int:
+        return crc_hqx(self.tag, 0) % SLOTS
+
+    def carry_script(self, asking: bool) -> None:
+        """Readies the request for a server that may not know the script."""
+        self.data = pack_command((b"ASKING",)) * asking + pack_command((b"EVAL", self._source, *self._arguments))

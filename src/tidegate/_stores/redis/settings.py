@@ -1,0 +1,148 @@
+"""Where the servers are and how to reach them, read from a URL or from a redis-py client.
+
+No error here quotes a piece of the URL: with an unescaped character, any piece may be part of a password.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+from urllib.parse import unquote
+
+from ..._numbers import whole
+from ..options import DEFAULT_TIMEOUT, Options, read_options, read_switch, read_timeout, split_url
+
+Address: TypeAlias = tuple[str, int]
+
+_PORT, _SENTINEL_PORT = 6379, 26379
+_BORROWED = {"host", "port", "path", "db", "username", "password", "credential_provider", "client_name"}
+_TLS_TEXTS = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile", "ssl_password", "ssl_cert_reqs")
+
+
+@dataclass(frozen=True, repr=False)
+class Server:
+    """One way in: the arguments of a redis-py connection."""
+
+    arguments: dict[str, Any]
+    tls: bool = False
+
+    def at(self, address: Address) -> Server:
+        return Server(self.arguments | {"host": address[0], "port": address[1]}, self.tls)
+
+    @property
+    def address(self) -> Address:
+        return self.arguments.get("host", "localhost"), int(self.arguments.get("port", _PORT))
+
+    def __repr__(self) -> str:
+        host, port = self.address
+        return self.arguments.get("path") or (f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    mode: Literal["", "sentinel", "cluster"]
+    server: Server  # Under Sentinel or Cluster, its address is found out later.
+    guides: list[Server] = field(default_factory=list)  # The sentinels, or the nodes to ask first.
+    service: str = ""
+    remap: Callable[[Address], Address] | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    prefix: str = "tidegate"
+    one_slot: bool = False
+
+    def __repr__(self) -> str:
+        kind = self.mode or ("unix" if "path" in self.server.arguments else "")
+        places = ",".join(map(repr, self.guides or [self.server]))
+        path = "".join(f"/{part}" for part in (self.service, self.server.arguments.get("db")) if part)
+        return f"{'rediss' if self.server.tls else 'redis'}{kind and '+'}{kind}://{places}{path}"
+
+
+def _read_prefix(text: str) -> str:
+    if not re.fullmatch(r"[^{}\s]{1,100}", text):
+        raise ValueError("it must be 1 to 100 characters, with no brace or space")
+    return text
+
+
+def _read_db(text: str) -> int:
+    return whole(int(text), "the database", most=2**31 - 1)
+
+
+_Readers: TypeAlias = dict[str, Callable[[str], Any]]
+_OWN: _Readers = {"timeout": read_timeout, "prefix": _read_prefix, "one_slot": read_switch}
+_LOGIN: _Readers = {"db": _read_db, "username": str, "password": str}
+_TLS: _Readers = {**dict.fromkeys(_TLS_TEXTS, str), "ssl_check_hostname": read_switch}
+_SENTINEL: _Readers = {"sentinel_username": str, "sentinel_password": str}
+
+
+def from_url(scheme: str, rest: str, keywords: Options) -> Settings:
+    base, _, kind = scheme.partition("+")
+    tls = base == "rediss"
+    if kind not in ("", "sentinel", "cluster") and scheme != "redis+unix":
+        raise ValueError("a Redis URL's scheme is redis, rediss, redis+unix, redis+sentinel or redis+cluster")
+    # A password may hold an unescaped "@" or "?", and so may an option.
+    credentials, at, _ = re.split(r"\?\w+=", rest)[0].rpartition("@")
+    rest = rest.removeprefix(credentials + at)
+    place, given = split_url(rest, keywords)
+    readers = _OWN | _LOGIN | (_TLS if tls else {}) | (_SENTINEL if kind == "sentinel" else {})
+    options = read_options(given, **readers)
+    own = {name: options.pop(name) for name in _OWN if name in options}
+    guard = {name.removeprefix("sentinel_"): options.pop(name) for name in _SENTINEL if name in options}
+    secure = {"ssl_check_hostname": options.get("ssl_cert_reqs") != "none"} if tls else {}
+    secure |= {name: value for name, value in options.items() if name in _TLS}
+    if at:
+        username, _, password = credentials.partition(":")
+        options = {"username": unquote(username) or None, "password": unquote(password) or None} | options
+    options |= secure
+    if kind == "unix":
+        if not place:
+            raise ValueError("write redis+unix:///path/to/redis.sock")
+        return Settings("", Server(options | {"path": unquote(place)}), **own)
+
+    hosts, _, path = place.partition("/")
+    addresses = [_address(host, _SENTINEL_PORT if kind == "sentinel" else _PORT) for host in hosts.split(",")]
+    service, _, db = path.partition("/") if kind == "sentinel" else ("", "", path)
+    if not re.fullmatch(r"\d{0,9}/?", db):
+        raise ValueError("the path of a Redis URL must be a database number")
+    server = Server({"db": int(db.rstrip("/") or 0)} | options, tls)
+    if kind == "sentinel":
+        if not service:
+            raise ValueError("write redis+sentinel://HOST[:PORT],HOST[:PORT]/SERVICE[/DB]")
+        sentinels = [Server(guard | secure, tls).at(address) for address in addresses]
+        return Settings("sentinel", server, sentinels, unquote(service), **own)
+    if kind == "cluster":
+        return Settings("cluster", server, [server.at(address) for address in addresses], **own)
+    if len(addresses) > 1:
+        raise ValueError("several hosts need redis+sentinel:// or redis+cluster://")
+    return Settings("", server.at(addresses[0]), **own)
+
+
+def _address(text: str, default_port: int) -> Address:
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]{0,253}))(?::(\d{1,5}))?", text)
+    if not match or not 0 < int(match[3] or default_port) < 2**16:
+        raise ValueError("the Redis URL has a bad host or port; write redis://[USER:PASSWORD@]HOST[:PORT][/DB]")
+    return match[1] or match[2] or "localhost", int(match[3] or default_port)
+
+
+def from_client(client: Any, keywords: Options) -> Settings:
+    """Borrows a client's addresses and credentials, but not its connections or its retries."""
+    own = read_options(keywords, **_OWN)
+    if nodes := getattr(client, "nodes_manager", None):
+        arguments = client.get_connection_kwargs()
+        server = _server(arguments, arguments.get("connection_class", object))
+        guides = [server.at((node.host, node.port)) for node in nodes.startup_nodes.values()]
+        return Settings("cluster", server, guides, remap=nodes.address_remap, **own)
+    if not (pool := getattr(client, "connection_pool", None)):
+        raise TypeError(f"a redis-py client must be a Redis, a RedisCluster or from master_for(), not a {type(client)}")
+    server = _server(pool.connection_kwargs, pool.connection_class)
+    if manager := getattr(pool, "sentinel_manager", None):
+        pools = [sentinel.connection_pool for sentinel in manager.sentinels]
+        guides = [_server(each.connection_kwargs, each.connection_class) for each in pools]
+        return Settings("sentinel", server, guides, pool.service_name, **own)
+    return Settings("", server, **own)
+
+
+def _server(arguments: dict[str, Any], connection: type) -> Server:
+    tls = bool(arguments.get("ssl")) or any(kind.__name__ == "SSLConnection" for kind in connection.__mro__)
+    wanted = [name for name in arguments if name in _BORROWED or (tls and name.startswith("ssl_"))]
+    return Server({name: arguments[name] for name in wanted if arguments[name] is not None}, tls)

@@ -1,0 +1,169 @@
+"""Real servers on loopback, started and stopped by the tests."""
+
+import contextlib
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import redis
+
+
+def missing(what):
+    if os.environ.get("CI"):
+        pytest.fail(f"{what} is missing, and CI skips nothing")
+    pytest.skip(f"{what} is missing")
+
+
+def find(program):
+    folders = [os.path.dirname(sys.executable), os.environ["PATH"], "/usr/sbin"]
+    return shutil.which(program, path=os.pathsep.join(folders)) or missing(program)
+
+
+def free_port():
+    """One below the range that outgoing connections take theirs from, so that it stays free across a restart."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", random.SystemRandom().randrange(12_000, 32_000)))
+            return probe.getsockname()[1]
+
+
+def eventually(condition, patience=30):
+    """Waits for something that another process or thread does."""
+    deadline = time.monotonic() + patience
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+class Server:
+    """A process that listens on a port and keeps its files in a folder of its own."""
+
+    def __init__(self):
+        self.port = free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="tidegate-"))
+        self.environment = {}
+        self.process = None
+
+    def start(self):
+        with open(self.folder / "log", "ab") as log:
+            self.process = subprocess.Popen(
+                self.command(), cwd=self.folder, stdout=log, stderr=log, env=os.environ | self.environment
+            )
+        eventually(self.is_listening)
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def is_listening(self):
+        assert self.process.poll() is None, self.log
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def stop(self, how=signal.SIGTERM):
+        if self.process:
+            self.process.send_signal(how)
+            self.process.wait(30)
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+
+class Redis(Server):
+    def __init__(self, *lines, program="redis-server", flags=()):
+        self.program, self.flags = find(program), flags
+        super().__init__()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        (self.folder / "conf").write_text("\n".join([f"port {self.port}", "bind 127.0.0.1", 'save ""', *lines, ""]))
+
+    def command(self):
+        return [self.program, str(self.folder / "conf"), *self.flags]
+
+    def stop(self, how=signal.SIGKILL):
+        super().stop(how)
+
+    def __call__(self, *words):
+        with redis.Redis("127.0.0.1", self.port, protocol=2) as client:
+            client.response_callbacks.clear()
+            return client.execute_command(*words)
+
+
+@contextlib.contextmanager
+def cluster(*lines):
+    """Three masters."""
+    with contextlib.ExitStack() as stack:
+        buses = [free_port() for _ in range(3)]
+        nodes = [stack.enter_context(Redis("cluster-enabled yes", f"cluster-port {bus}", *lines)) for bus in buses]
+        for number, node in enumerate(nodes):
+            node("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
+            node("CLUSTER", "ADDSLOTSRANGE", 16384 * number // 3, 16384 * (number + 1) // 3 - 1)
+        for node in nodes[1:]:
+            node("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, buses[0])
+        eventually(lambda: all(b"cluster_state:ok" in node("CLUSTER", "INFO") for node in nodes))
+        yield nodes
+
+
+class Relay:
+    """Passes connections on to a port. While `swallow` is set, it drops a reply and hangs up."""
+
+    def __init__(self, target):
+        self.target, self.swallow = target, False
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"redis://127.0.0.1:{self.listener.getsockname()[1]}"
+
+    def __enter__(self):
+        threading.Thread(target=self.accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.listener.shutdown(socket.SHUT_RDWR)
+        self.listener.close()
+
+    def accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, server = self.listener.accept()[0], socket.create_connection(("127.0.0.1", self.target))
+                for ends in [(client, server, False), (server, client, True)]:
+                    threading.Thread(target=self.copy, args=ends, daemon=True).start()
+
+    def copy(self, source, sink, is_reply):
+        with source, contextlib.suppress(OSError):
+            while (data := source.recv(65536)) and not (is_reply and self.swallow):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+def run_python(source, *arguments, **options):
+    """Runs a program to its end, and returns what it printed."""
+    command = [sys.executable, "-c", source, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()

@@ -1,0 +1,114 @@
+"""Deadlines, `on_error`, and coming back."""
+
+import asyncio
+import time
+
+import pytest
+from servers import Redis, Relay, eventually, free_port
+from test_limiter import burst
+
+from tidegate import Limiter, StoreError
+
+each_way = pytest.mark.parametrize(
+    "hit", [lambda limiter: limiter.hit(), lambda limiter: asyncio.run(limiter.hit_async())], ids=["sync", "async"]
+)
+
+
+@pytest.fixture
+def server():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def nowhere():
+    return f"redis://:hunter2@127.0.0.1:{free_port()}"
+
+
+def connected(url, **options):
+    limiter = Limiter("5/hour", store=url, name="n", **options)
+    eventually(lambda: not limiter.peek().degraded)
+    return limiter
+
+
+@pytest.mark.parametrize(("on_error", "admitted"), [("local", 5), ("allow", 9), ("deny", 0)])
+def test_on_error(nowhere, on_error, admitted, caplog):
+    limiter = Limiter("5/hour", store=nowhere, name="n", on_error=on_error)
+    assert burst(limiter, 9) == admitted
+    assert limiter.hit().degraded and asyncio.run(limiter.peek_async()).degraded
+    for change in (lambda: limiter.block("", 5), limiter.reset, lambda: asyncio.run(limiter.reset_async())):
+        with pytest.raises(StoreError, match="unavailable"):
+            change()
+    assert len(caplog.records) == 1
+    assert "hunter2" not in caplog.text + repr(limiter)
+
+
+@each_way
+def test_on_error_raise(nowhere, hit):
+    with pytest.raises(StoreError, match="unavailable") as caught:
+        hit(Limiter("5/hour", store=nowhere, name="n", on_error="raise"))
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_local_charge_is_settled_locally(nowhere):
+    limiter = Limiter("5/hour", store=nowhere, name="n")
+    limiter.settle(limiter.hit("", 4), 1)
+    assert limiter.peek().remaining == 4
+
+
+@each_way
+@pytest.mark.parametrize("was_connected", [True, False])
+def test_a_frozen_server_is_asked_once_and_taken_back(server, hit, was_connected, caplog):
+    limiter = connected(server.url) if was_connected else Limiter("5/hour", store=server.url, name="n")
+    caplog.clear()
+    with server.frozen():
+        assert all(hit(limiter).degraded for _ in range(20))
+    eventually(lambda: not limiter.peek().degraded)
+    assert limiter.peek().remaining == 5 - was_connected
+    assert [record.message.partition(" is ")[2] for record in caplog.records] == [
+        "unavailable: no answer within 0.25 s",
+        "available again",
+    ]
+
+
+@each_way
+def test_a_request_whose_reply_was_lost_is_not_sent_again(server, hit):
+    with Relay(server.port) as relay:
+        limiter = connected(relay.url)
+        relay.swallow = True
+        assert hit(limiter).degraded
+        relay.swallow = False
+        eventually(lambda: not limiter.peek().degraded)
+        assert limiter.peek().remaining == 4
+        limiter._store.close()
+
+
+@pytest.mark.parametrize("was_connected", [True, False])
+def test_a_stalled_event_loop_is_not_an_outage(server, was_connected):
+    limiter = connected(server.url) if was_connected else Limiter("5/hour", store=server.url, name="n")
+
+    async def main():
+        calls = asyncio.gather(*(limiter.hit_async() for _ in range(4)))
+        await asyncio.sleep(0)
+        time.sleep(0.6)
+        return await calls
+
+    assert not any(decision.degraded for decision in asyncio.run(main()))
+
+
+@pytest.mark.parametrize(
+    ("cause", "cure"),
+    [
+        (["CONFIG", "SET", "maxmemory", 1], ["CONFIG", "SET", "maxmemory", 0]),
+        (["REPLICAOF", "127.0.0.1", free_port()], ["REPLICAOF", "NO", "ONE"]),
+        (["ACL", "SETUSER", "default", "-evalsha", "-eval"], ["ACL", "SETUSER", "default", "+@all"]),
+    ],
+    ids=["full", "replica", "revoked"],
+)
+def test_a_server_that_stops_taking_writes_is_an_outage(server, cause, cure):
+    limiter = connected(server.url)
+    server(*cause)
+    assert limiter.hit().degraded
+    server(*cure)
+    eventually(lambda: not limiter.peek().degraded)
+    assert limiter.hit().remaining == 4
