@@ -1,10 +1,16 @@
 """Timing and reporting that the benchmarks share."""
 
 import gc
+import importlib
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+servers = importlib.import_module("servers")
 
 KEYS = [f"user:{number}" for number in range(100_000, 101_000)]
 

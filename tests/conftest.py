@@ -49,6 +49,13 @@ def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path}/limits.db"
 
 
+@pytest.fixture
+def server():
+    """A Redis of the test's own."""
+    with servers.Redis() as server:
+        yield server
+
+
 @pytest.fixture(scope="session")
 def redis_url():
     with servers.Redis() as server:

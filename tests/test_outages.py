@@ -4,7 +4,7 @@ import asyncio
 import time
 
 import pytest
-from servers import Redis, Relay, eventually, free_port
+from servers import Relay, eventually, free_port
 from test_limiter import burst
 
 from tidegate import Limiter, StoreError
@@ -12,12 +12,6 @@ from tidegate import Limiter, StoreError
 each_way = pytest.mark.parametrize(
     "hit", [lambda limiter: limiter.hit(), lambda limiter: asyncio.run(limiter.hit_async())], ids=["sync", "async"]
 )
-
-
-@pytest.fixture
-def server():
-    with Redis() as server:
-        yield server
 
 
 @pytest.fixture

@@ -16,12 +16,6 @@ from test_limiter import burst, each_algorithm
 from tidegate import Limiter, SlidingLog, StoreError, TokenBucket, open_store
 
 
-@pytest.fixture
-def server():
-    with Redis() as server:
-        yield server
-
-
 def on(store, limits="5/minute", **options):
     return Limiter(limits, store=open_store(store, timeout=10), name="n", on_error="raise", **options)
 
@@ -144,7 +138,9 @@ def test_refused_credentials_raise_whatever_on_error_says(login):
 def test_tls(tmp_path):
     key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([find("openssl"), *request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    subprocess.run(
+        [find("openssl"), *request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
     with Redis(f"tls-port {port}", f"tls-cert-file {certificate}", f"tls-key-file {key}", "tls-auth-clients no"):
         limiter = on(f"rediss://127.0.0.1:{port}?ssl_ca_certs={certificate}", "1000/hour")
 

@@ -1,0 +1,120 @@
+"""The shared stores beside pyrate-limiter, `limits` and `throttled-py`."""
+
+import asyncio
+import itertools
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Iterator
+
+import limits
+import limits.aio
+import pyrate_limiter
+import throttled
+import throttled.asyncio
+from core import LIKE, hitting, slowdown
+from harness import KEYS, Result, Run, calling, race, report, servers
+
+from tidegate import Limiter, TokenBucket, remove_store
+
+COUNT = 100_000
+TASKS = 64
+
+
+def in_processes(limiter: Limiter, count: int) -> Run:
+    """Each process has keys of its own. Together they are timed from the first start to the last end."""
+    context = multiprocessing.get_context("fork")
+    start, spans = context.Barrier(count), context.SimpleQueue()
+
+    def work(number: int) -> None:
+        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[number]])
+        run = calling("limiter.hit(key)", [f"{number}{key}" for key in KEYS], passes=1000, limiter=limiter)
+        start.wait()
+        began = time.perf_counter_ns()
+        run()
+        spans.put((began, time.perf_counter_ns()))
+
+    def run() -> float:
+        for number in range(count):
+            context.Process(target=work, args=[number]).start()
+        starts, ends = zip(*(spans.get() for _ in range(count)), strict=True)
+        return (max(ends) - min(starts)) / (count * 1000 * len(KEYS))
+
+    return run
+
+
+def shared_memory(url: str) -> Iterator[Result]:
+    for name, (make, _, _) in LIKE.items():
+        limit = make(f"{COUNT}/day", COUNT) if name != "SlidingLog" else make("100/day", 100)
+        shared = hitting(Limiter(limit, store=url, name=name))
+        yield slowdown(f"shm `{name}`, against in-process", shared, hitting(Limiter(limit)), 2)
+    limiter = Limiter(TokenBucket("1000000000/day"), store=url, name="n")
+    apart = Limiter(TokenBucket("1000000000/day"))  # What the machine gives two processes that share nothing.
+    for what, each, target in [("shm", limiter, 1.6), ("separate memory", apart, None)]:
+        times = race({"one": in_processes(each, 1), "two": in_processes(each, 2)}, rounds=7)
+        detail = f"{1e3 / times['two']:.1f} against {1e3 / times['one']:.1f} million a second"
+        yield Result(f"{what}, two processes against one", detail, times["one"] / times["two"], target)
+    bucket = pyrate_limiter.MultiprocessBucket.init([pyrate_limiter.Rate(COUNT, pyrate_limiter.Duration.DAY)])
+    with pyrate_limiter.Limiter(bucket) as peer:
+        theirs = calling("peer.try_acquire(key, blocking=False)", KEYS[:100], passes=1, peer=peer)
+        times = race({"ours": hitting(limiter), "theirs": theirs})
+    detail = f"{times['ours']:,.0f} ns; pyrate-limiter {times['theirs']:,.0f} ns"
+    yield Result("shm, against a multiprocess bucket", detail, times["theirs"] / times["ours"], 500)
+
+
+def in_tasks(loop: asyncio.AbstractEventLoop, hit: Callable[[str], Awaitable[object]]) -> Run:
+    async def task(keys: Iterator[str]) -> None:
+        for key in keys:
+            await hit(key)
+
+    async def main() -> float:
+        keys, start = itertools.chain(KEYS, KEYS, KEYS), time.perf_counter_ns()
+        await asyncio.gather(*(task(keys) for _ in range(TASKS)))
+        return (time.perf_counter_ns() - start) / (3 * len(KEYS))
+
+    return lambda: loop.run_until_complete(main())
+
+
+def redis(url: str, name: str) -> Iterator[Result]:
+    make, strategies, kinds = LIKE[name]
+    limiter = Limiter(make(f"{COUNT}/day", COUNT), store=f"{url}?timeout=5", name=name, on_error="raise")
+    item, loop = limits.parse(f"{COUNT}/day"), asyncio.new_event_loop()
+    alone = {"tidegate": calling("limiter.hit(key)", passes=1, limiter=limiter)}
+    together = {"tidegate": in_tasks(loop, limiter.hit_async)}
+    # `limits` has no bucket. Its fixed window, the quickest that it has, stands in.
+    for strategy in strategies or [limits.strategies.FixedWindowRateLimiter]:
+        label, keyed = f"limits {strategy.__name__}", type(item)(COUNT, namespace=name + strategy.__name__)
+        peer = strategy(limits.storage.RedisStorage(url))
+        alone[label] = calling("peer.hit(item, key)", passes=1, peer=peer, item=keyed)
+        storage = limits.aio.storage.RedisStorage(f"async+{url}", implementation="redispy")
+        peer = getattr(limits.aio.strategies, strategy.__name__)(storage)
+        together[label] = in_tasks(loop, lambda key, peer=peer, keyed=keyed: peer.hit(keyed, key))
+    for kind in kinds:
+        store = throttled.asyncio.RedisStore(server=url)
+        peer = throttled.asyncio.Throttled(using=kind, quota=throttled.per_day(COUNT), store=store)
+        together[f"throttled-py {kind}"] = in_tasks(loop, peer.limit)
+    for what, runs, target in [("one caller", alone, 1.25), (f"{TASKS} tasks", together, 3)]:
+        times = race(runs, rounds=7)
+        ours, best = times.pop("tidegate"), min(times, key=times.__getitem__)
+        detail = f"{ours / 1000:.1f} µs; {best.split()[0]} {times[best] / 1000:.1f} µs"
+        yield Result(f"Redis `{name}`, {what}", detail, times[best] / ours, target)
+
+
+def measure() -> Iterator[Result]:
+    url = f"shm://benchmark-{os.getpid()}"
+    try:
+        yield from shared_memory(url)
+    finally:
+        remove_store(url)
+    with tempfile.TemporaryDirectory() as folder:
+        limiter = Limiter(TokenBucket(f"{COUNT}/day"), store=f"sqlite:///{folder}/limits.db", name="n")
+        taken = race({"": calling("limiter.hit(key)", passes=1, limiter=limiter)}, rounds=5)[""]
+        yield Result("SQLite, µs a decision", "`TokenBucket`, admitted", taken / 1000)
+    with servers.Redis() as server:
+        for name in LIKE:
+            yield from redis(server.url, name)
+
+
+if __name__ == "__main__":
+    report(list(measure()))
