@@ -1,6 +1,7 @@
 """Real servers on loopback, started and stopped by the tests."""
 
 import contextlib
+import http.server
 import os
 import random
 import shutil
@@ -167,3 +168,56 @@ def run_python(source, *arguments, **options):
     result = subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+class Nginx(Server):
+    """`http` is the inside of the http block, with PORT for the port to listen on."""
+
+    def __init__(self, http):
+        self.program = find("nginx")
+        super().__init__()
+        self.url = f"http://127.0.0.1:{self.port}"
+        folders = "".join(f"{kind}_temp_path tmp;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+        http = http.replace("PORT", f"127.0.0.1:{self.port}")
+        top = "daemon off; master_process off; pid pid; error_log stderr; events {}"
+        (self.folder / "conf").write_text(f"{top} http {{ access_log off; {folders} {http} }}")
+
+    def command(self):
+        return [self.program, "-p", self.folder, "-c", "conf", "-e", "stderr"]
+
+
+class Site(http.server.ThreadingHTTPServer):
+    """Gives the answers in `script` in turn, and then what `answer(path, body)` returns: status, headers, body."""
+
+    def __init__(self, answer=lambda path, body: (200, {}, b"ok")):
+        super().__init__(("127.0.0.1", 0), SiteHandler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.answer, self.script, self.seen = answer, [], []
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_):
+        """A client may hang up."""
+
+
+class SiteHandler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.headers["Transfer-Encoding"]:
+            body = b"".join(iter(self.rfile.readline, b"0\r\n")) + self.rfile.readline()
+        else:
+            body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        self.server.seen.append((self.path, body))
+        status, headers, body = self.server.script.pop(0) if self.server.script else self.server.answer(self.path, body)
+        self.send_response_only(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_POST = do_GET

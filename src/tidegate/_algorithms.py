@@ -3,7 +3,7 @@
 from datetime import timedelta
 from typing import NamedTuple
 
-from ._numbers import HORIZON, duration, quote, whole
+from ._numbers import HORIZON, MAX_PERIOD, NEVER, duration, quote, whole
 from ._rate import Rate, as_rate
 from ._value import Value
 
@@ -39,6 +39,18 @@ class Algorithm(Value):
 
     def _most_in(self, length: int) -> int:
         raise NotImplementedError
+
+    def _time_for(self, cost: int) -> int:
+        """No shorter interval can admit that much."""
+        _, period, amount, capacity, _, slots, span = self._shape
+        if cost <= capacity or not amount:
+            return 0 if cost <= capacity else NEVER
+        if self._shape.kernel == BUCKET:
+            return (cost - capacity) * period // amount
+        refills = (cost - 1) // capacity
+        if self._shape.kernel == WEIGHTED:
+            return (refills - 1) * period
+        return (refills * span - 1) * period // slots if slots else refills * period
 
 
 class _Bucket(Algorithm):
@@ -151,6 +163,24 @@ class SlidingCounter(Algorithm):
             return count
         windows, elapsed = divmod(length - 2, period)
         return count * (2 + windows) - count * (period - elapsed) // period
+
+
+class Concurrent(_Ledger):
+    """At most `count` calls in progress. Each holds a lease until it is released, or for `lease` seconds."""
+
+    __slots__ = ("count", "lease")
+    _fields = ("count", "lease")
+    count: int
+    lease: float
+
+    def __init__(self, count: int, lease: float | timedelta = 60) -> None:
+        if not 0 < duration(lease, "the lease") <= MAX_PERIOD:
+            raise ValueError(f"the lease must be from 1 microsecond to 366 days, not {quote(lease)}")
+        self._fill(Rate(whole(count, "the count"), lease))
+        self._set(count=self.rate.count, lease=self.rate.period)
+
+    def _most_in(self, length: int) -> int:
+        raise TypeError("Concurrent has no worst case: it admits as fast as calls end")
 
 
 def strict(rate: Rate) -> Algorithm:

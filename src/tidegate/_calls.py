@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from ._decision import CHARGING, COST_BY_NAME, Decision
 from ._engine import Call
-from ._keys import MAX_KEY, Key, canonical
+from ._keys import MAX_KEY, Canonical, Key, canonical
 from ._limits import Limit
 from ._numbers import MAX_COUNT, quote, whole
 
@@ -56,10 +56,23 @@ def for_settling(limits: Sequence[Limit], decision: Decision, costs: object) -> 
     if decision._notes.setdefault("settled", ticket) is not ticket:
         raise ValueError("this decision has already been settled")
     return [
-        (limit, key, change, row[4], row[5])
-        for (limit, key, charged, _, _), row in zip(decision._calls, decision._rows, strict=True)
-        if (change := cost_of.get(limit.name, charged) - charged)
+        (limit, key, change, mark, life)
+        for limit, key, charged, mark, life in receipts(decision)
+        if not limit.leased and (change := cost_of.get(limit.name, charged) - charged)
     ]
+
+
+def receipts(decision: Decision) -> list[Call]:
+    """What an admitted call was charged, and by what the store knows each charge."""
+    return [(*call[:3], row[4], row[5]) for call, row in zip(decision._calls, decision._rows, strict=True)]
+
+
+def refunds(charges: Sequence[Call]) -> list[Call]:
+    return [(limit, key, -cost, mark, life) for limit, key, cost, mark, life in charges if cost]
+
+
+def cells(calls: Sequence[Call]) -> list[tuple[bytes, Canonical]]:
+    return [(call[0].scope, call[1]) for call in calls]
 
 
 def check_owner(limits: Sequence[Limit], decision: object) -> None:

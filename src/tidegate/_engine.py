@@ -19,10 +19,12 @@ if TYPE_CHECKING:
 HIT, PEEK, SETTLE, RENEW, BLOCK, RESET = range(6)
 
 # limit, key, amount, mark, life. The amount is a cost; for SETTLE, its change; for BLOCK, a duration.
-# Mark and life are 0, or the receipt of the charge that SETTLE or RENEW acts on.
+# Mark and life are the receipt of the charge that SETTLE or RENEW acts on. For HIT, a mark above 0 is a delay
+# that is too long to accept.
 Call: TypeAlias = tuple["Limit", "Canonical", int, int, int]
 
 # remaining, wait, reset, delay, mark, life, degraded. The wait is 0 if this limit would admit the call.
+# Mark and life are a charge's receipt. In a refusal, the mark is how long the key is still blocked.
 Row: TypeAlias = tuple[int, int, int, int, int, int, int]
 
 STOOD_IN = 2  # In place of a true `degraded`, where the answer came from `on_error` and not from the store.
@@ -74,7 +76,7 @@ def visit(cells: Cells, operation: int, calls: Sequence[Call], now: int) -> list
 
 def _decide(cells: Cells, call: Call, now: int, charging: bool) -> Row:
     """One limit's answer. A wait runs from `now`, even if the clock has stepped back, and ends with the state."""
-    limit, key, cost, _, _ = call
+    limit, key, cost, too_long, _ = call
     cell = cells.find(limit, key)
     room = limit.capacity
     wait = NEVER if cost > room else 0
@@ -90,6 +92,8 @@ def _decide(cells: Cells, call: Call, now: int, charging: bool) -> Row:
                 delay := bucket.wait_for_level(limit, cell.state, cell.at, t, limit.undelayed - 1)
             ):
                 delay = delay + t - now if delay + t - now < reset else reset
+                if 0 < too_long <= delay:
+                    wait, delay = delay - too_long + 1, 0
     if charging and cost and not wait and now >= cell.blocked:
         return _admit(cells, call, now, room, delay)
 
@@ -99,7 +103,7 @@ def _decide(cells: Cells, call: Call, now: int, charging: bool) -> Row:
         reset = min(reset, bucket.wait_for_level(limit, cell.state, cell.at, t, 0) + t - now)
     if now < cell.blocked:
         left = cell.blocked - now
-        return 0, max(wait, left), max(reset, left), 0, 0, 0, now < cell.tainted
+        return 0, max(wait, left), max(reset, left), 0, left, 0, now < cell.tainted
     return room if room > 0 else 0, wait, reset, delay, 0, 0, now < cell.tainted
 
 

@@ -25,7 +25,7 @@ def stand_in(
         raise StoreError(str(outage)) from None
     if on_error == "local":
         # A receipt from the store means nothing here, so a refund is lost and only debt is kept.
-        rows = store._stand_in._visit(operation, [(*call[:3], 0, 0) for call in calls], clock)
+        rows = store._stand_in._visit(operation, [(*call[:4], 0) for call in calls], clock)
         return [(*row[:6], STOOD_IN) for row in rows]
     if operation > PEEK:
         return [DONE] * len(calls)

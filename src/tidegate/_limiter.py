@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from types import MappingProxyType
-from typing import Any, get_args
+from typing import Any, TypeAlias, get_args
 
 from . import _calls
 from ._accelerator import NATIVE, Front, core
@@ -19,8 +19,15 @@ from ._engine import BLOCK, HIT, PEEK, RESET, SETTLE, STOOD_IN, Call, Row
 from ._errors import StoreError
 from ._fallback import OnError, stand_in
 from ._limits import Limit, Limits, check_name, name_limits
-from ._numbers import duration, quote
+from ._numbers import duration, quote, whole
+from ._pacing import leases
+from ._pacing.holding import Entered, Hold
+from ._pacing.lines import lines_of
+from ._pacing.turn import Turn
+from ._pacing.waiters import TaskWaiter, ThreadWaiter, finish
 from ._stores import Outage, Store, open_store
+
+Timeout: TypeAlias = float | timedelta | None
 
 
 class Limiter(Front):
@@ -28,7 +35,8 @@ class Limiter(Front):
 
     `limits` is a rate, an algorithm, a list of them, or a dict that names them. `store` is a URL, a
     `Store` or a redis-py client; without one the state stays in this process. A shared store needs a `name`,
-    and `on_error` says what happens while it is unavailable. Threads and event loops may share one limiter.
+    and `on_error` says what happens while it is unavailable. `max_waiters` bounds each key's line in `acquire`.
+    Threads and event loops may share one limiter.
     """
 
     def __init__(
@@ -39,6 +47,7 @@ class Limiter(Front):
         name: str | None = None,
         clock: ManualClock | None = None,
         on_error: OnError = "local",
+        max_waiters: int | None = None,
     ) -> None:
         named = name_limits(limits)
         if clock is not None and not isinstance(clock, ManualClock):
@@ -54,6 +63,14 @@ class Limiter(Front):
         scope = self._name or os.urandom(12).hex()
         self._limits = tuple(Limit(scope, *entry) for entry in named.items())
         self._gate = self._store._gate(self._limits, clock)
+        self._is_remote = self._store._shared and not self._gate
+        self._has_leases = any(limit.leased for limit in self._limits)
+        self._max_waiters = None if max_waiters is None else whole(max_waiters, "max_waiters")
+        self._lines = lines_of(self._store)
+        self._waiting = self._lines.open
+        # While nobody waits, `acquire` is a `hit`, unless there is a slot to wait for.
+        self._shortcut = None if any(limit.undelayed for limit in self._limits) else self._gate
+        self._entered = Entered()
 
     @property
     def name(self) -> str | None:
@@ -74,17 +91,35 @@ class Limiter(Front):
         calls, flags = _calls.for_decision(self._limits, key, cost)
         return Answer(self._limits, calls, self._visit(PEEK, calls), flags)
 
+    def acquire(self, key: Keys = "", cost: Costs = 1, *, timeout: Timeout = None) -> Decision:
+        """Wait in turn until the call is admitted, or raise `RateLimited` as soon as it cannot be in time."""
+        if self._shortcut and timeout is None and not self._waiting and (got := self._shortcut.decide(HIT, key, cost)):
+            return got
+        return finish(Turn(self, ThreadWaiter(self._clock, timeout), key, cost).take())
+
+    def hold(self, key: Keys = "", cost: Costs = 1, *, timeout: Timeout = None) -> Hold:
+        """A `with` or `async with` block: `acquire` on entering, and `release` on leaving."""
+        return Hold(self, key, cost, timeout)
+
     def settle(self, decision: Decision, cost: Costs) -> None:
         """Replace the cost that an admitted call was charged with the real one, once. 0 is a refund."""
-        self._visit(SETTLE, _calls.for_settling(self._limits, decision, cost), decision)
+        finish(self._change(True, SETTLE, _calls.for_settling(self._limits, decision, cost), decision))
+
+    def release(self, decision: Decision) -> None:
+        """End the decision's `Concurrent` leases. It touches no rate, and is harmless twice."""
+        finish(leases.release(self, True, decision))
+
+    def renew(self, decision: Decision) -> bool:
+        """Start the decision's leases afresh. False means that one has ended, or that the store could not say."""
+        return finish(leases.renew(self, True, decision))
 
     def block(self, key: Keys, seconds: float | timedelta) -> None:
         """Refuse the key for that long. It never shortens a block; `reset` lifts one."""
-        _check_blocked(self._visit(BLOCK, _calls.for_keys(self._limits, key, duration(seconds, "the block"))))
+        finish(self._change(True, BLOCK, _calls.for_keys(self._limits, key, duration(seconds, "the block"))))
 
     def reset(self, key: Keys = "") -> None:
         """Forget the key's usage, and any block on it."""
-        self._visit(RESET, _calls.for_keys(self._limits, key))
+        finish(self._change(True, RESET, _calls.for_keys(self._limits, key)))
 
     async def hit_async(self, key: Keys = "", cost: Costs = 1) -> Decision:
         if self._gate and (decision := self._gate.decide(HIT, key, cost)) is not None:
@@ -96,15 +131,52 @@ class Limiter(Front):
         calls, flags = _calls.for_decision(self._limits, key, cost)
         return Answer(self._limits, calls, await self._visit_async(PEEK, calls), flags)
 
+    async def acquire_async(self, key: Keys = "", cost: Costs = 1, *, timeout: Timeout = None) -> Decision:
+        if self._shortcut and timeout is None and not self._waiting and (got := self._shortcut.decide(HIT, key, cost)):
+            return got
+        return await Turn(self, TaskWaiter(self._clock, timeout), key, cost).take()
+
+    hold_async = hold
+
     async def settle_async(self, decision: Decision, cost: Costs) -> None:
-        await self._visit_async(SETTLE, _calls.for_settling(self._limits, decision, cost), decision)
+        await self._change(False, SETTLE, _calls.for_settling(self._limits, decision, cost), decision)
+
+    async def release_async(self, decision: Decision) -> None:
+        await leases.shielded(self, leases.release(self, False, decision))
+
+    async def renew_async(self, decision: Decision) -> bool:
+        return await leases.shielded(self, leases.renew(self, False, decision))
 
     async def block_async(self, key: Keys, seconds: float | timedelta) -> None:
-        calls = _calls.for_keys(self._limits, key, duration(seconds, "the block"))
-        _check_blocked(await self._visit_async(BLOCK, calls))
+        await self._change(False, BLOCK, _calls.for_keys(self._limits, key, duration(seconds, "the block")))
 
     async def reset_async(self, key: Keys = "") -> None:
-        await self._visit_async(RESET, _calls.for_keys(self._limits, key))
+        await self._change(False, RESET, _calls.for_keys(self._limits, key))
+
+    def __enter__(self) -> Decision:
+        return self._entered.push(self.acquire()) if self._has_leases else self.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        if self._has_leases:
+            self.release(self._entered.pop())
+
+    async def __aenter__(self) -> Decision:
+        return self._entered.push(await self.acquire_async()) if self._has_leases else await self.acquire_async()
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._has_leases:
+            await self.release_async(self._entered.pop())
+
+    async def _change(
+        self, blocking: bool, operation: int, calls: Sequence[Call], about: Decision | None = None
+    ) -> Sequence[Row]:
+        """Any visit but a decision."""
+        rows = self._visit(operation, calls, about) if blocking else await self._visit_async(operation, calls, about)
+        if operation == BLOCK and any(row[6] for row in rows):
+            raise StoreError("the store is full, so the block could not be recorded")
+        if self._waiting:
+            self._lines.wake(_calls.cells(calls))
+        return rows
 
     def _store_of(self, decision: Decision) -> Store:
         """Where a decision's charges are."""
@@ -131,17 +203,13 @@ class Limiter(Front):
             "name": self._name,
             "clock": self._clock,
             "on_error": self._on_error,
+            "max_waiters": self._max_waiters,
         }
         return functools.partial(type(self), **options), (dict(self.limits),)
 
     def __repr__(self) -> str:
         name = "" if self._name is None else f", name={self._name!r}"
         return f"Limiter({dict(self.limits)!r}, store={self._store!r}{name})"
-
-
-def _check_blocked(rows: Sequence[Row]) -> None:
-    if any(row[6] for row in rows):
-        raise StoreError("the store is full, so the block could not be recorded")
 
 
 if NATIVE:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from ._algorithms import Algorithm, strict
+from ._algorithms import Algorithm, Concurrent, strict
 from ._kernels import KERNELS
 from ._numbers import quote
 from ._rate import Rate, period_name
@@ -19,13 +19,14 @@ class Limit:
     """One algorithm under one name in one limiter, with its `Shape` spread out for quick access."""
 
     __slots__ = (
-        "algorithm", "amount", "cache", "capacity", "kernel", "name", "period", "scope", "shape", "slots", "span",
-        "undelayed",
+        "algorithm", "amount", "cache", "capacity", "kernel", "leased", "name", "period", "scope", "shape", "slots",
+        "span", "undelayed",
     )  # fmt: skip
 
     def __init__(self, limiter: str, name: str, algorithm: Algorithm) -> None:
         self.name = name
         self.algorithm = algorithm
+        self.leased = isinstance(algorithm, Concurrent)
         self.shape = shape = algorithm._shape
         self.kernel = KERNELS[shape.kernel]
         _, self.period, self.amount, self.capacity, self.undelayed, self.slots, self.span = shape
@@ -53,7 +54,7 @@ def name_limits(limits: Limits) -> dict[str, Algorithm]:
     else:
         named = {}
         for algorithm in map(_algorithm, _unnamed(limits)):
-            name = period_name(algorithm._shape.period)
+            name = "concurrent" if isinstance(algorithm, Concurrent) else period_name(algorithm._shape.period)
             if name in named:
                 raise ValueError(f"two limits would both be called {name!r}; name them in a dict")
             named[name] = algorithm

@@ -80,7 +80,7 @@ INLINE void judge(const Visit *visit, Row *row, int kernel, bool charging)
     const Limit *limit = row->limit;
     const Cell *cell = row->cell;
     int64_t now = visit->now, cost = row->amount, room = limit->capacity;
-    int64_t wait = cost > room ? NEVER : 0, reset = 0, delay = 0;
+    int64_t wait = cost > room ? NEVER : 0, reset = 0, delay = 0, left = 0;
     if (cell && now < cell->expires) {
         int64_t t = most(now, cell->at);
         room = kernel == BUCKET   ? bucket_room(limit, cell, t)
@@ -94,6 +94,10 @@ INLINE void judge(const Visit *visit, Row *row, int kernel, bool charging)
             wait = least(reset, wait + t - now);
         } else if (kernel == BUCKET && limit->undelayed && cost && !wait && (delay = bucket_delay(limit, cell, t))) {
             delay = least(reset, delay + t - now);
+            if (row->mark && delay >= row->mark) {
+                wait = delay - row->mark + 1;
+                delay = 0;
+            }
         }
         /* A charge that is sure to follow replaces this figure. */
         bool replaced = charging && cost && !wait && now >= cell->blocked;
@@ -103,15 +107,17 @@ INLINE void judge(const Visit *visit, Row *row, int kernel, bool charging)
             reset = least(reset, bucket_wait(limit, cell, t, limit->capacity) + t - now);
     }
     if (RARELY(cell && now < cell->blocked)) {
-        wait = most(wait, cell->blocked - now);
-        reset = most(reset, cell->blocked - now);
+        left = cell->blocked - now;
+        wait = most(wait, left);
+        reset = most(reset, left);
         room = delay = 0;
     }
     row->remaining = most(room, 0);
     row->wait = wait;
     row->reset = reset;
     row->delay = delay;
-    row->mark = row->life = 0;
+    row->mark = left;
+    row->life = 0;
     row->degraded = cell && now < cell->tainted;
 }
 

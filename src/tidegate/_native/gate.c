@@ -36,6 +36,7 @@ INLINE void add_row(Decision *decision, const Limit *limit, PyObject *key, Id id
     row->key = Py_NewRef(key);
     row->id = mix_ids(id, limit->id);
     row->amount = cost;
+    row->mark = 0;
     row->cell = NULL;
 }
 

@@ -14,6 +14,7 @@ for i, cell in ipairs(cells) do
       elseif cell.undelayed > 0 then
         delay = cell.kernel.wait_for_level(cell, t, cell.undelayed - 1)
         if delay > 0 then delay = min(reset, delay + (t - now)) end
+        if cell.mark > 0 and delay >= cell.mark then wait, delay = delay - cell.mark + 1, 0 end
       end
     end
   end
@@ -35,7 +36,8 @@ for i, cell in ipairs(cells) do
       reset = min(reset, cell.kernel.wait_for_level(cell, t, 0) + (t - now))
     end
     if now < cell.blocked then
-      room, wait, reset, delay = 0, max(wait, cell.blocked - now), max(reset, cell.blocked - now), 0
+      mark = cell.blocked - now
+      room, wait, reset, delay = 0, max(wait, mark), max(reset, mark), 0
     end
   end
   rows[i] = pack(ROW, max(room, 0), wait, reset, delay, mark, life, 0)

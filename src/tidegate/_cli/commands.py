@@ -1,0 +1,26 @@
+"""Gathers the commands, and turns their failures into one line each."""
+
+import click
+
+from .._errors import StoreError
+from .pipe import pipe
+from .replay import replay
+from .terminal import printable
+
+
+@click.group(commands=[pipe, replay], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="tidegate")
+def tidegate() -> None:
+    """Exact rate limiting: try a limit on a log, check and serve a policy, pace a pipe."""
+
+
+def run(arguments: list[str] | None) -> int:
+    try:
+        tidegate.main(arguments, prog_name="tidegate")
+    except SystemExit as end:
+        return int(end.code or 0)
+    except ModuleNotFoundError:
+        raise
+    except (OSError, ValueError, ImportError, StoreError) as error:
+        click.echo(f"tidegate: {printable(str(error))}", err=True)
+        return 2

@@ -1,0 +1,1 @@
+"""Waiting. Each flow is one coroutine, which a task awaits and a thread runs with `finish`."""

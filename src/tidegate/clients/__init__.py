@@ -1,0 +1,1 @@
+"""Pacing for HTTP clients: `tidegate.clients.httpx`, `.requests` and `.aiohttp`."""

@@ -1,0 +1,53 @@
+"""A client middleware that paces aiohttp 3.12 and later. A response's decision is `response.tidegate`."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from typing import Unpack
+
+from aiohttp import BytesPayload, ClientHandlerType, ClientRequest, ClientResponse
+
+from .._limiter import Limiter
+from ._pacer import Options, Pacer
+
+__all__ = ["Middleware"]
+
+
+class _Pacer(Pacer[ClientRequest, ClientResponse]):
+    blocking = False
+
+    def host(self, request: ClientRequest) -> str:
+        return request.url.raw_host or ""
+
+    def can_replay(self, request: ClientRequest) -> bool:
+        return isinstance(request.body, bytes | BytesPayload)
+
+    def read(self, response: ClientResponse) -> tuple[int, Mapping[str, str]]:
+        return response.status, response.headers
+
+    async def discard(self, response: ClientResponse) -> None:
+        response.release()
+
+
+class Middleware:
+    """Paces each request, by host unless given a `key`. List it last, so that it sees other middlewares' retries."""
+
+    def __init__(self, limiter: Limiter, **options: Unpack[Options]) -> None:
+        self._pacer = _Pacer(limiter, **options)
+        self._releases: set[asyncio.Task[None]] = set()
+
+    async def __call__(self, request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
+        response, decision = await self._pacer.send(request, handler)
+        vars(response)["tidegate"] = decision
+
+        def release() -> None:
+            task = asyncio.ensure_future(self._pacer.release(decision))
+            self._releases.add(task)
+            task.add_done_callback(self._releases.discard)
+
+        if response.connection and self._pacer.limiter._has_leases:
+            response.connection.add_callback(release)
+        else:
+            await self._pacer.release(decision)
+        return response

@@ -1,0 +1,94 @@
+"""An adapter that paces requests. A response's decision is `response.tidegate`."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any, Unpack
+from urllib.parse import urlsplit
+
+from requests import PreparedRequest, Response
+from requests.adapters import BaseAdapter, HTTPAdapter
+
+from .._limiter import Limiter
+from .._pacing.waiters import finish
+from ._hints import wanted_pause
+from ._pacer import Options, Pacer
+
+__all__ = ["Adapter"]
+
+_before_retry: ContextVar[Callable[[Any], None] | None] = ContextVar("before_retry", default=None)
+
+
+class _Pacer(Pacer[PreparedRequest, Response]):
+    blocking = True
+
+    def host(self, request: PreparedRequest) -> str:
+        return urlsplit(request.url or "").hostname or ""
+
+    def can_replay(self, request: PreparedRequest) -> bool:
+        return request.body is None or isinstance(request.body, bytes | str)
+
+    def read(self, response: Response) -> tuple[int, Mapping[str, str]]:
+        return response.status_code, response.headers
+
+    async def discard(self, response: Response) -> None:
+        response.close()
+
+    def pace_retry(self, request: PreparedRequest, refusal: Any) -> None:
+        """The first attempt's lease covers the retries."""
+        key, cost = self.charge_of(request)
+        if refusal:
+            finish(self.back_off(key, wanted_pause(refusal.status, refusal.headers)))
+        costs = dict(cost) if isinstance(cost, Mapping) else dict.fromkeys(self.limiter.limits, cost)
+        finish(self.acquire(key, costs | {limit.name: 0 for limit in self.limiter._limits if limit.leased}))
+
+
+@functools.cache
+def _paced(kind: Any) -> Any:
+    """urllib3 retries below the adapter, and sleeps before each."""
+
+    def sleep(self: Any, response: Any = None) -> None:
+        if pace := _before_retry.get():
+            pace(response)
+        kind.sleep(self, None if pace else response)
+
+    return type(kind.__name__, (kind,), {"sleep": sleep})
+
+
+class Adapter(BaseAdapter):
+    """Paces each request, by host unless given a `key`, and sends it through `adapter`."""
+
+    def __init__(self, limiter: Limiter, *, adapter: BaseAdapter | None = None, **options: Unpack[Options]) -> None:
+        super().__init__()
+        self._pacer = _Pacer(limiter, **options)
+        self._adapter = adapter or HTTPAdapter()
+        if isinstance(self._adapter, HTTPAdapter):
+            retry: Any = copy.copy(self._adapter.max_retries)
+            retry.__class__ = _paced(retry.__class__)
+            self._adapter.max_retries = retry
+
+    def send(self, request: PreparedRequest, *args: Any, **kwargs: Any) -> Response:
+        pacer = self._pacer
+        token = _before_retry.set(functools.partial(pacer.pace_retry, request))
+        try:
+            response, decision = finish(pacer.send(request, lambda each: self._adapter.send(each, *args, **kwargs)))
+        finally:
+            _before_retry.reset(token)
+        vars(response).update(tidegate=decision, connection=self)  # Digest authentication sends again through it.
+        if pacer.limiter._has_leases and getattr(response.raw, "connection", None):
+            give_back = response.raw.release_conn
+
+            def release_conn() -> None:
+                give_back()
+                finish(pacer.release(decision))
+
+            vars(response.raw)["release_conn"] = release_conn
+        else:
+            finish(pacer.release(decision))
+        return response
+
+    def close(self) -> None:
+        self._adapter.close()

@@ -1,0 +1,102 @@
+"""Byte streams at a set rate, as Linux's TBF shapes them."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from typing import IO, TYPE_CHECKING, Any
+
+from ._algorithms import TokenBucket
+from ._limiter import Limiter
+from ._numbers import whole
+from ._pacing.hierarchy import Hierarchy
+from ._pacing.streams import ShapedFile, ShapedSocket, ShapedWriter, pieces, shaped_reader
+from ._pacing.tree import default_burst
+from ._rate import Rate, as_rate
+
+if TYPE_CHECKING:
+    from ._calls import Keys
+
+__all__ = ["Shaper"]
+
+_PEAK_TIME = 10_000
+_LARGEST_PIECE = 1 << 20
+
+
+class Shaper:
+    """Wraps streams, which all share its rate.
+
+    `limit` is a rate, with a `burst` in bytes (50 ms of the rate by default) and a `peak` rate at which a burst
+    drains. Or it is a `Limiter` or a `Hierarchy` that counts bytes, and `key` says what to charge.
+    """
+
+    def __init__(
+        self,
+        limit: Rate | str | Limiter | Hierarchy,
+        *,
+        burst: int | None = None,
+        peak: Rate | str | None = None,
+        key: Keys = "",
+    ) -> None:
+        if not isinstance(limit, Limiter | Hierarchy):
+            limit = Limiter(_buckets(as_rate(limit), burst, peak))
+        elif burst is not None or peak is not None:
+            raise ValueError("burst and peak go with a rate; a Limiter or a Hierarchy has its own")
+        self._key: Any = key
+        self._limiter = limit
+        if isinstance(limit, Limiter):
+            if limit._has_leases:
+                raise ValueError("a Concurrent limit counts calls, and cannot shape bytes")
+            sizes = [min(each.capacity, default_burst(each.algorithm.rate)) for each in limit._limits]
+        else:
+            sizes = [min(node.share.burst, default_burst(node.share.ceil)) for node in limit._leaf(key).path]
+        # Half, so that what accrues while a timer is late still fits in the bucket.
+        self._piece = max(1, min(min(sizes) // 2, _LARGEST_PIECE))
+
+    def chunks(self, source: Iterable[bytes]) -> Iterator[bytes]:
+        """The same bytes, with large chunks split."""
+        for chunk in source:
+            for piece in pieces(chunk, self._piece):
+                self._pay(len(piece))
+                yield bytes(piece)
+
+    async def chunks_async(self, source: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+        async for chunk in source:
+            for piece in pieces(chunk, self._piece):
+                await self._pay_async(len(piece))
+                yield bytes(piece)
+
+    def file(self, file: IO[bytes]) -> ShapedFile:
+        """A blocking binary file whose reads and writes are shaped."""
+        return ShapedFile(file, self)
+
+    def socket(self, connected: socket.socket) -> ShapedSocket:
+        """A blocking stream socket, shaped in both directions together."""
+        return ShapedSocket(connected, self)
+
+    def reader(self, reader: asyncio.StreamReader) -> asyncio.StreamReader:
+        """A reader that is filled from this one at the rate. Call it in the event loop."""
+        return shaped_reader(reader, self)
+
+    def writer(self, writer: asyncio.StreamWriter) -> ShapedWriter:
+        """A writer whose `drain` waits until all has gone out at the rate."""
+        return ShapedWriter(writer, self)
+
+    def _pay(self, size: int) -> None:
+        self._limiter.acquire(self._key, size)
+
+    async def _pay_async(self, size: int) -> None:
+        await self._limiter.acquire_async(self._key, size)
+
+
+def _buckets(rate: Rate, burst: int | None, peak: Rate | str | None) -> dict[str, TokenBucket]:
+    if not rate.count:
+        raise ValueError("a stream needs a rate above 0")
+    size = default_burst(rate) if burst is None else whole(burst, "burst", least=1)
+    if peak is None:
+        return {"rate": TokenBucket(rate, size)}
+    peak = as_rate(peak)
+    if peak.count * rate._micros < rate.count * peak._micros:
+        raise ValueError(f"the peak {peak} is below the rate {rate}")
+    return {"rate": TokenBucket(rate, size), "peak": TokenBucket(peak, min(size, default_burst(peak, _PEAK_TIME)))}

@@ -1,0 +1,272 @@
+"""Waiting in turn."""
+
+import asyncio
+import math
+import os
+import signal
+import threading
+import uuid
+
+import model
+import pytest
+import uvloop
+from servers import eventually
+
+from tidegate import Concurrent, Limiter, RateLimited, TokenBucket
+from tidegate._pacing.waiters import TaskWaiter
+
+
+def waiting(limiter):
+    return sum(len(line.waiters) for line in list(limiter._waiting.values()))
+
+
+async def settled(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+def admissions(limiter, clock, costs, **options):
+    """Starts a task for each cost, in order. Gives the time at which each went, or its refusal."""
+
+    async def call(cost):
+        try:
+            await limiter.acquire_async(cost=cost, **options)
+        except RateLimited as refusal:
+            return "refused", clock.now, refusal.decision.retry_after
+        return clock.now
+
+    async def main():
+        return await asyncio.gather(*map(call, costs))
+
+    return asyncio.run(main())
+
+
+@pytest.fixture
+def real(store):
+    """Makes limiters on the real clock."""
+    return lambda limits, **options: Limiter(limits, store=store, name=uuid.uuid4().hex, on_error="raise", **options)
+
+
+def test_the_wait_is_for_what_is_missing(make, clock):
+    limiter = make(TokenBucket("1/s", burst=3))
+    limiter.hit("", 2)
+    assert limiter.acquire(cost=2).remaining == 0
+    assert clock.now == 1
+
+
+def test_small_calls_do_not_overtake_a_large_one(make, clock):
+    limiter = make(TokenBucket("1000/s", burst=5000))
+    limiter.hit("", 4000)
+    assert admissions(limiter, clock, [5000] + [10] * 250) == pytest.approx([4 + n / 100 for n in range(251)])
+
+
+def test_requests_and_tokens_are_both_kept_in_every_interval(make, clock):
+    costs = [50 + 37 * number % 400 for number in range(200)]
+    times = admissions(make({"requests": "60/s", "tokens": "10000/s"}), clock, [{"tokens": cost} for cost in costs])
+    instants = list(map(model.micros, times))
+    assert instants == sorted(instants)
+    assert model.peak([(instant, 1) for instant in instants], 10**6) <= 60
+    assert 9600 < model.peak(list(zip(instants, costs, strict=True)), 10**6) <= 10_000
+
+
+def test_keys_do_not_hold_each_other_up(memory, clock):
+    limiter = Limiter(TokenBucket("1/s", burst=9), store=memory(), clock=clock)
+
+    async def call(key, cost):
+        limiter.hit(key, 9)
+        await limiter.acquire_async(key, cost)
+        return clock.now
+
+    async def main():
+        return await asyncio.gather(call("slow", 9), call("quick", 1), call("middle", 4))
+
+    assert asyncio.run(main()) == [9, 1, 4]
+
+
+def test_a_wait_known_to_be_too_long_fails_at_once(make, clock):
+    limiter = make("1/10s")
+    limiter.acquire(timeout=0)
+    with pytest.raises(RateLimited, match="retry in 10 s"):
+        limiter.acquire(timeout=9.999999)
+    assert clock.now == 0
+    assert limiter.acquire(timeout=10) and clock.now == 10
+
+
+@pytest.mark.parametrize("limit", ["1/s", TokenBucket("1/s")], ids=["log", "bucket"])
+def test_the_line_ahead_counts_towards_the_known_wait(make, clock, limit):
+    results = admissions(make(limit), clock, [1] * 5, timeout=2.5)
+    assert results[:3] == [0, 1, 2]
+    assert [result[:2] for result in results[3:]] == [("refused", 0)] * 2
+    assert results[3][2] == pytest.approx(3, abs=1e-5)
+
+
+def test_no_timeout_refuses_calls_that_there_is_room_for(make, clock):
+    assert admissions(make("5/s", max_waiters=0), clock, [1] * 5, timeout=0) == [0] * 5
+
+
+def test_max_waiters_refuses_the_rest(make, clock):
+    results = admissions(make("2/s", max_waiters=3), clock, [1] * 7)
+    assert results[:5] == [0, 0, 1, 1, 2]
+    assert [result[:2] for result in results[5:]] == [("refused", 0)] * 2
+
+
+def test_what_can_never_fit_raises_and_what_costs_nothing_goes_out_of_turn(memory, clock):
+    results = admissions(Limiter("2/s", store=memory(), clock=clock), clock, [2, 2, 3, 0])
+    assert results == [0, 1, ("refused", 0, math.inf), 0]
+
+
+def test_a_block_is_waited_out(make, clock):
+    limiter = make("5/s")
+    limiter.block("", 7)
+    assert limiter.acquire() and clock.now == 7
+
+
+@pytest.mark.parametrize("timeout", [-1, math.nan, "5", True])
+def test_a_bad_timeout_charges_nothing(timeout):
+    limiter = Limiter("1/hour")
+    with pytest.raises((TypeError, ValueError), match="timeout"):
+        limiter.acquire(timeout=timeout)
+    assert limiter.hit()
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_cancelled_waiters_leave_nothing_charged(real, run):
+    limiter = real("10/hour")
+    limiter.hit("", 7)
+
+    async def main():
+        large = [asyncio.ensure_future(limiter.acquire_async(cost=5)) for _ in range(60)]
+        small = asyncio.ensure_future(limiter.acquire_async(cost=2))
+        await settled(lambda: waiting(limiter) == 61)
+        assert limiter.hit(), "hit does not wait in line"
+        for task in large:
+            task.cancel()
+        return await small
+
+    assert run(main()).remaining == 0
+    assert not limiter._waiting
+
+
+def test_a_task_cancelled_while_the_store_answers_is_refunded(redis_url):
+    limiter = Limiter("10/hour", store=f"{redis_url}?timeout=20", name=uuid.uuid4().hex)
+
+    async def main():
+        task = asyncio.ensure_future(limiter.acquire_async(cost=4))
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        return task.cancelled()
+
+    assert asyncio.run(main())
+    assert limiter.peek().remaining == 10
+
+
+def test_the_line_moves_on_when_a_waiter_is_cancelled_as_it_is_woken(real):
+    limiter = real("1/hour")
+    limiter.hit()
+
+    async def main():
+        first, second = (asyncio.ensure_future(limiter.acquire_async()) for _ in range(2))
+        await settled(lambda: any(line.refusal for line in limiter._waiting.values()))
+        limiter.reset()
+        first.cancel()
+        return await second
+
+    assert asyncio.run(main())
+
+
+def test_a_refund_wakes_the_first_in_line(real):
+    limiter = real("10/hour")
+    ticket = limiter.hit("", 10)
+    thread = threading.Thread(target=limiter.acquire, args=["", 6])
+    thread.start()
+    eventually(lambda: waiting(limiter))
+    limiter.settle(ticket, 3)
+    thread.join(30)
+    assert limiter.peek().remaining == 1
+
+
+def test_one_timer_for_a_line_and_one_wake_up_for_an_admission(monkeypatch):
+    limiter, woken, timers = Limiter(Concurrent(1)), [], []
+    wake = TaskWaiter.wake
+    monkeypatch.setattr(TaskWaiter, "wake", lambda waiter: (woken.append(waiter), wake(waiter)))
+
+    async def main():
+        held = limiter.hit()
+        tasks = [asyncio.ensure_future(limiter.acquire_async()) for _ in range(1000)]
+        await asyncio.sleep(0)
+        timers.extend(asyncio.get_running_loop()._scheduled)
+        limiter.release(held)
+        await tasks[0]
+        return len(woken)
+
+    assert asyncio.run(main()) == 2  # The one admitted, and the next, to become first.
+    assert len(timers) == 1
+
+
+def test_threads_and_loops_share_one_line():
+    limiter, order, threads = Limiter(Concurrent(1)), [], []
+    held = limiter.hit()
+
+    def in_thread(number):
+        with limiter:
+            order.append(number)
+
+    async def in_task(number):
+        async with limiter:
+            order.append(number)
+
+    ways = [in_thread, lambda number: asyncio.run(in_task(number)), lambda number: uvloop.run(in_task(number))]
+    for number in range(12):
+        threads.append(threading.Thread(target=ways[number % 3], args=[number]))
+        threads[-1].start()
+        eventually(lambda: waiting(limiter) == len(threads))
+    limiter.release(held)
+    for thread in threads:
+        thread.join(30)
+    assert order == list(range(12))
+
+
+def test_one_limiter_serves_loops_in_turn(make, clock):
+    limiter = make("2/s")
+    assert admissions(limiter, clock, [1] * 3) + admissions(limiter, clock, [1] * 2) == [0, 0, 1, 1, 2]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_waiter_whose_loop_was_closed_holds_nobody_up():
+    limiter, loop = Limiter("1/hour"), asyncio.new_event_loop()
+    limiter.hit()
+    loop.create_task(limiter.acquire_async())._log_destroy_pending = False
+    loop.run_until_complete(asyncio.sleep(0))
+    loop.close()
+    limiter.reset()
+    assert limiter.acquire(timeout=5)
+
+
+def test_blocking_behind_a_task_of_the_same_loop_is_an_error():
+    limiter = Limiter("1/hour")
+
+    async def main():
+        tasks = [asyncio.ensure_future(limiter.acquire_async()) for _ in range(2)]
+        await tasks[0]
+        limiter.acquire()
+
+    with pytest.raises(RuntimeError, match="acquire_async"):
+        asyncio.run(main())
+
+
+def test_ctrl_c_leaves_the_line_sound():
+    limiter = Limiter("1/hour")
+    limiter.hit()
+
+    def interrupt():
+        eventually(lambda: any(line.refusal for line in list(limiter._waiting.values())))
+        os.kill(os.getpid(), signal.SIGINT)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        limiter.acquire(timeout=3600)
+    signal.signal(signal.SIGINT, handler)
+    assert not limiter._waiting

@@ -1,0 +1,199 @@
+"""The HTTP clients, against a local server."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import aiohttp
+import httpx
+import pytest
+import requests
+from servers import Site
+from urllib3 import Retry
+
+from tidegate import Concurrent, Limiter, RateLimited
+from tidegate.clients._hints import wanted_pause
+from tidegate.clients.aiohttp import Middleware
+from tidegate.clients.httpx import AsyncTransport, Transport
+from tidegate.clients.requests import Adapter
+
+
+async def trickle(body):
+    for chunk in body:
+        yield chunk
+
+
+# Each posts a body, calls `during` while the response is open, and returns the status.
+def with_httpx(limiter, url, body=b"", during=bool, **options):
+    with (
+        httpx.Client(transport=Transport(limiter, **options), follow_redirects=True) as client,
+        client.stream("POST", url, content=body) as response,
+    ):
+        assert response.extensions["tidegate"]
+        during()
+        response.read()
+        return response.status_code
+
+
+def with_async_httpx(limiter, url, body=b"", during=bool, **options):
+    async def main():
+        async with (
+            httpx.AsyncClient(transport=AsyncTransport(limiter, **options), follow_redirects=True) as client,
+            client.stream("POST", url, content=body if isinstance(body, bytes) else trickle(body)) as response,
+        ):
+            during()
+            await response.aread()
+            return response.status_code
+
+    return asyncio.run(main())
+
+
+def with_requests(limiter, url, body=b"", during=bool, **options):
+    with requests.Session() as session:
+        session.trust_env = False
+        session.mount("http://", Adapter(limiter, **options))
+        response = session.post(url, data=body, stream=True)
+        assert response.tidegate
+        during()
+        assert response.content is not None
+        return response.status_code
+
+
+def with_aiohttp(limiter, url, body=b"", during=bool, **options):
+    async def main():
+        async with (
+            aiohttp.ClientSession(middlewares=[Middleware(limiter, **options)]) as session,
+            session.post(url, data=body if isinstance(body, bytes) else trickle(body)) as response,
+        ):
+            assert response.tidegate
+            during()
+            await response.read()
+            return response.status
+
+    return asyncio.run(main())
+
+
+@pytest.fixture(params=[with_httpx, with_async_httpx, with_requests, with_aiohttp])
+def post(request):
+    return request.param
+
+
+@pytest.fixture
+def site():
+    with Site() as site:
+        yield site
+
+
+@pytest.fixture
+def limiter(clock):
+    return Limiter("1/s", clock=clock)
+
+
+def test_requests_and_redirects_are_paced_by_host(post, limiter, site, clock):
+    site.script = [(307, {"Location": "/next"}, b"")]
+    assert (post(limiter, site.url), post(limiter, site.url), clock.now) == (200, 200, 2)
+    assert not limiter.peek("127.0.0.1")
+    assert (post(limiter, site.url, key=lambda request: request.method), clock.now) == (200, 2)
+    with pytest.raises(RateLimited):
+        post(limiter, site.url, timeout=0)
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "pause"),
+    [
+        (429, {"Retry-After": "30"}, 30),
+        (503, {"Retry-After": "99999"}, 300),
+        (429, {"Retry-After": "soon"}, 1),
+        (200, {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "12"}, 12),
+    ],
+)
+def test_the_key_backs_off_as_told(post, limiter, site, status, headers, pause):
+    site.script = [(status, headers, b"")]
+    assert (post(limiter, site.url), len(site.seen)) == (status, 1)
+    assert limiter.peek("127.0.0.1").retry_after == pause
+
+
+def test_resending_is_bounded_and_only_for_a_body_that_can_be_replayed(post, limiter, site, clock):
+    site.script = [(429, {"Retry-After": "5"}, b"no")] * 6
+    assert (post(limiter, site.url, iter([b"once"]), resend=2), len(site.seen)) == (429, 1)
+    assert (post(limiter, site.url, b"again", resend=2), len(site.seen)) == (429, 4)
+    assert (post(limiter, site.url, b"again", resend=2), clock.now) == (200, 30)
+    assert site.seen[1:] == [("/", b"again")] * 6
+
+
+def test_a_lease_lasts_until_the_response_ends_or_fails(post, site):
+    limiter, room = Limiter(Concurrent(2)), []
+    site.script = [(200, {}, bytes(5_000_000))]
+    post(limiter, site.url, during=lambda: room.append(limiter.peek("127.0.0.1").remaining))
+    site.answer = None
+    with pytest.raises((httpx.HTTPError, requests.RequestException, aiohttp.ClientError)):
+        post(limiter, site.url)
+    assert (room, limiter.peek("127.0.0.1").remaining) == ([1], 2)
+
+
+def test_urllib3s_own_retries_are_paced(limiter, site, clock):
+    site.script = [(500, {}, b""), (503, {"Retry-After": "200"}, b"")]
+    adapter = requests.adapters.HTTPAdapter(max_retries=Retry(3, status_forcelist=[500, 503], allowed_methods=None))
+    assert (with_requests(limiter, site.url, adapter=adapter), clock.now) == (200, 201)
+
+
+NOW = 1_798_218_000
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "pause"),
+    [
+        (429, {"Retry-After": "Fri, 25 Dec 2026 17:00:40 GMT"}, 40),
+        (429, {"Retry-After": "Fri, 25 Dec 2026 16:00:00 GMT"}, 0),
+        (429, {"Retry-After": "3", "RateLimit": '"x";a=0;w=50'}, 3),
+        (200, {"Retry-After": "3"}, 0),
+        *[(429, {"Retry-After": text}, 0) for text in ["-5", "nan", "inf", "1e9", "", "٣", "9" * 5000, "0000-00-00"]],
+        (200, {"RateLimit": '"second";a=7;w=1, "a=0,day";a=0;w=900;c=2'}, 900),
+        (200, {"RateLimit": '"a=0;w=9";a=1;w=5'}, 0),
+        (200, {"RateLimit": '"x";r=0;t=12'}, 12),
+        (200, {"RateLimit": "limit=20, remaining=0, reset=12"}, 12),
+        (200, {"RateLimit-Remaining": "0", "RateLimit-Reset": "12"}, 12),
+        (200, {"RateLimit-Remaining": "0", "RateLimit-Reset": "12", "Age": "5"}, 0),
+        (403, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": str(NOW + 70)}, 70),
+        (200, {"X-Rate-Limit-Remaining": "0", "X-Rate-Limit-Reset": f"{NOW + 2}500"}, 2.5),
+        (200, {"x-ratelimit-remaining-tokens": "0", "x-ratelimit-reset-tokens": "6m0.5s"}, 360.5),
+        (200, {"x-ratelimit-remaining-requests": "0", "x-ratelimit-reset-requests": "12ms"}, 0.012),
+        (200, {"x-ratelimit-remaining-tokens": "-1", "x-ratelimit-reset-tokens": "60"}, 0),
+        (
+            200,
+            {"anthropic-ratelimit-tokens-remaining": "0", "anthropic-ratelimit-tokens-reset": "2026-12-25T17:00:09Z"},
+            9,
+        ),
+    ],
+)
+def test_what_headers_ask_for(status, headers, pause):
+    assert wanted_pause(status, headers | {"Date": "Fri, 25 Dec 2026 17:00:00 GMT"}) == pause
+
+
+def example(name, folder, *arguments):
+    command = [sys.executable, Path(__file__).parent.parent / "examples" / name, *arguments]
+    return subprocess.run(
+        command, cwd=folder, capture_output=True, text=True, timeout=60, check=True
+    ).stdout.splitlines()
+
+
+def test_the_llm_example(site, tmp_path):
+    answer = {"choices": [{"message": {"content": "yes"}}], "usage": {"total_tokens": 20}}
+    site.answer = lambda path, body: (200, {}, json.dumps(answer).encode())
+    assert example("llm_client.py", tmp_path, site.url, *["why"] * 30) == ["yes"] * 30 + [
+        "89400 tokens left this minute"
+    ]
+
+
+def test_the_crawler_example(site, tmp_path):
+    site.script = [(429, {"Retry-After": "0"}, b"")]
+    urls = [f"{site.url}/{page}" for page in range(6)]
+    assert (example("crawler.py", tmp_path, *urls), len(site.seen)) == ([f"200 {url}" for url in urls], 7)
+
+
+def test_the_bandwidth_example(site, tmp_path):
+    site.answer = lambda path, body: (200, {}, bytes(4_000_000))
+    lines = example("bandwidth.py", tmp_path, site.url, site.url)
+    assert sorted(line.partition(" at")[0] for line in lines) == ["bulk: 4000000 bytes", "video: 4000000 bytes"]

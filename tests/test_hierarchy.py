@@ -1,0 +1,110 @@
+import asyncio
+import math
+import threading
+from collections import Counter
+
+import pytest
+
+from tidegate import Hierarchy, RateLimited, Share
+
+
+def link(ceil="1000/s", **priorities):
+    rates = {"a": "600/s", "b": "300/s", "c": "100/s"}
+    leaves = {name: Share(rate, ceil, "root", priority=priorities.get(name, 0)) for name, rate in rates.items()}
+    return {"root": Share("1000/s"), **leaves}
+
+
+def rates(shares, clock, costs):
+    """What each busy leaf gets a second, once the bursts are spent."""
+    tree, sent = Hierarchy(shares, clock), Counter()
+
+    async def send(leaf, cost):
+        while await tree.acquire_async(leaf, cost) and clock.now < 6:
+            sent[leaf] += cost * (clock.now >= 1)
+
+    async def main():
+        await asyncio.gather(*(send(*each) for each in costs.items()))
+
+    asyncio.run(main())
+    return {leaf: count / 5 for leaf, count in sent.items()}
+
+
+TWO_LEVELS = {
+    "root": Share("1000/s"),
+    "web": Share("400/s", "600/s", "root"),
+    "mail": Share("600/s", "1000/s", "root"),
+    "a": Share("300/s", "600/s", "web"),
+    "b": Share("100/s", "600/s", "web"),
+}
+
+
+@pytest.mark.parametrize(
+    ("shares", "costs", "expected"),
+    [
+        (link(), {"a": 5, "b": 5, "c": 5}, {"a": 600, "b": 300, "c": 100}),
+        (link(), {"c": 5}, {"c": 1000}),
+        (link(), {"b": 5, "c": 5}, {"b": 750, "c": 250}),
+        (link(), {"b": 2, "c": 25}, {"b": 750, "c": 250}),
+        (link(b=1), {"b": 5, "c": 5}, {"b": 300, "c": 700}),
+        (link("650/s"), {"b": 5, "c": 5}, {"b": 650, "c": 350}),
+        (TWO_LEVELS, {"a": 5, "b": 5}, {"a": 450, "b": 150}),
+        (TWO_LEVELS, {"b": 5, "mail": 5}, {"b": 400, "mail": 600}),
+    ],
+    ids=["all", "one", "two", "sizes", "priority", "ceiling", "inner-ceiling", "nearest-lender"],
+)
+def test_how_the_rate_is_split(clock, shares, costs, expected):
+    assert rates(shares, clock, costs) == pytest.approx(expected, rel=0.03)
+
+
+def test_the_root_is_passed_by_no_more_than_the_bursts(clock):
+    tree, sent = Hierarchy(link(), clock), 0
+    for step in range(2000):
+        clock.advance(0.001)
+        for leaf in "cba"[: 1 + step // 100 % 3]:
+            while tree.hit(leaf, 3):
+                sent += 3
+        assert sent <= 1000 * clock.now + 4 * 50
+    assert sent >= 1950
+
+
+def test_the_figures_of_a_decision(clock):
+    tree = Hierarchy(link(), clock)
+    assert (tree.hit("c", 30).remaining, tree.hit("c", 30).retry_after) == (20, 0.01)
+    assert (tree.hit("c", 51).retry_after, tree.hit("c", 0).limit) == (math.inf, "c")
+    for cost, timeout in [(51, None), (30, 0.009)]:
+        with pytest.raises(RateLimited):
+            tree.acquire("c", cost, timeout=timeout)
+    assert tree.acquire("c", 30) and clock.now == 0.01
+
+
+def test_threads_and_cancelled_tasks_leave_nobody_waiting():
+    tree, done = Hierarchy({"root": Share("20000/s"), **{name: Share("1/s", "20000/s", "root") for name in "ab"}}), []
+    threads = [threading.Thread(target=lambda leaf=leaf: done.append(tree.acquire(leaf, 900))) for leaf in "abab"]
+
+    async def main():
+        tasks = [asyncio.ensure_future(tree.acquire_async("a", 1000)) for _ in range(500)]
+        await tasks[1]
+        for thread in threads:
+            thread.start()
+
+    asyncio.run(main())
+    for thread in threads:
+        thread.join(30)
+    assert len(done) == 4 and not tree._lines.open
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Share("5/s", ceil="1/s"), "below the rate"),
+        (lambda: Hierarchy({}), "at least one"),
+        (lambda: Hierarchy({"a": Share("1/s", parent="b")}), "not in the hierarchy"),
+        (lambda: Hierarchy({"a": Share("1/s", parent="b"), "b": Share("1/s", parent="a")}), "own ancestor"),
+        (lambda: Hierarchy(link() | {"d": Share("1/day", parent="root")}), "add up to more"),
+        (lambda: Hierarchy(link("1001/s")), "above that of its parent"),
+        (lambda: Hierarchy(link()).hit("root"), "not a leaf"),
+    ],
+)
+def test_an_impossible_tree_is_an_error(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()
