@@ -221,3 +221,19 @@ class SiteHandler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     do_POST = do_GET
+
+
+class Program(Server):
+    """Any command that serves HTTP, with PORT for the port to listen on."""
+
+    def __init__(self, *words, **environment):
+        self.words = [find(words[0]), *map(str, words[1:])]
+        super().__init__()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.environment = {"HOME": str(self.folder), "PYTHONPATH": str(Path(__file__).parent)} | environment
+
+    def command(self):
+        return [word.replace("PORT", str(self.port)) for word in self.words]
+
+    def wait_for_workers(self, count):
+        eventually(lambda: self.log.count("Started server process") + self.log.count("Booting worker") >= count)

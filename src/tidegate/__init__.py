@@ -1,5 +1,7 @@
 """Exact rate limiting, from one process to a fleet."""
 
+from typing import TYPE_CHECKING
+
 from ._accelerator import NATIVE
 from ._algorithms import (
     Algorithm,
@@ -15,10 +17,24 @@ from ._clock import ManualClock
 from ._decision import Decision, LimitStatus
 from ._errors import RateLimited, StoreError
 from ._limiter import Limiter
+from ._observer import Observation
 from ._pacing.hierarchy import Hierarchy, Share
 from ._pacing.holding import limited
 from ._rate import Rate
 from ._stores import Store, open_store, remove_store
+
+if TYPE_CHECKING:
+    from ._policy import Policy
+else:
+
+    def __getattr__(name: str) -> type:
+        """A policy needs a TOML parser and more, which most programs should not wait for."""
+        if name != "Policy":
+            raise AttributeError(f"module 'tidegate' has no attribute {name!r}")
+        from ._policy import Policy
+
+        return Policy
+
 
 __all__ = [
     "NATIVE",
@@ -31,6 +47,8 @@ __all__ = [
     "LimitStatus",
     "Limiter",
     "ManualClock",
+    "Observation",
+    "Policy",
     "Rate",
     "RateLimited",
     "Share",

@@ -40,6 +40,10 @@ class Algorithm(Value):
     def _most_in(self, length: int) -> int:
         raise NotImplementedError
 
+    def _edges(self) -> bytes:
+        """A ledger's calendar, if it has one."""
+        return b""
+
     def _time_for(self, cost: int) -> int:
         """No shorter interval can admit that much."""
         _, period, amount, capacity, _, slots, span = self._shape
@@ -112,13 +116,33 @@ class _Ledger(Algorithm):
 
 
 class FixedWindow(_Ledger):
-    """Counts in windows that start at multiples of the period."""
+    """Counts in windows that start at multiples of the period or, with `tz`, in that zone's days, weeks or months."""
 
-    __slots__ = ()
-    _fields = ("rate",)
+    __slots__ = ("_shortest", "tz")
+    _fields = ("rate", "tz")
+    tz: str | None
+    _shortest: int
 
-    def __init__(self, rate: Rate | str) -> None:
+    def __init__(self, rate: Rate | str, tz: str | None = None) -> None:
         self._fill(as_rate(rate), slots=1, span=1)
+        self._set(tz=tz, _shortest=self._shape.period)
+        if tz is not None:
+            from ._calendar import shortest_window
+
+            self._set(_shortest=shortest_window(tz, self._shape.period))
+
+    def _edges(self) -> bytes:
+        if self.tz is None:
+            return b""
+        from ._calendar import edges
+
+        return edges(self.tz, self._shape.period)
+
+    def _most_in(self, length: int) -> int:
+        return self.rate.count * (1 - (1 - length) // self._shortest)
+
+    def _time_for(self, cost: int) -> int:
+        return super()._time_for(cost) * self._shortest // self._shape.period
 
 
 class SlidingLog(_Ledger):

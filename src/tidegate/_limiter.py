@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from time import perf_counter
 from types import MappingProxyType
 from typing import Any, TypeAlias, get_args
 
@@ -20,6 +21,7 @@ from ._errors import StoreError
 from ._fallback import OnError, stand_in
 from ._limits import Limit, Limits, check_name, name_limits
 from ._numbers import duration, quote, whole
+from ._observer import Observer, check_observer, tell
 from ._pacing import leases
 from ._pacing.holding import Entered, Hold
 from ._pacing.lines import lines_of
@@ -33,10 +35,10 @@ Timeout: TypeAlias = float | timedelta | None
 class Limiter(Front):
     """Decides calls under one or more limits, charging all of them or none.
 
-    `limits` is a rate, an algorithm, a list of them, or a dict that names them. `store` is a URL, a
-    `Store` or a redis-py client; without one the state stays in this process. A shared store needs a `name`,
-    and `on_error` says what happens while it is unavailable. `max_waiters` bounds each key's line in `acquire`.
-    Threads and event loops may share one limiter.
+    `limits` is a rate, an algorithm, a list of them, or a dict that names them. `store` is a URL, a `Store`
+    or a redis-py client; without one the state stays in this process. A shared store needs a `name`, and
+    `on_error` says what happens while it is unavailable. `max_waiters` bounds each key's line in `acquire`.
+    `observer` gets an `Observation` of each `hit` and `acquire`. Threads and event loops may share one limiter.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Limiter(Front):
         clock: ManualClock | None = None,
         on_error: OnError = "local",
         max_waiters: int | None = None,
+        observer: Observer | None = None,
     ) -> None:
         named = name_limits(limits)
         if clock is not None and not isinstance(clock, ManualClock):
@@ -60,17 +63,24 @@ class Limiter(Front):
             raise ValueError("a limiter on a shared store needs name=, by which other processes find its state")
         self._clock = clock
         self._on_error = on_error
-        scope = self._name or os.urandom(12).hex()
-        self._limits = tuple(Limit(scope, *entry) for entry in named.items())
-        self._gate = self._store._gate(self._limits, clock)
-        self._is_remote = self._store._shared and not self._gate
+        self._observer = check_observer(observer)
+        self._bind(named)
         self._has_leases = any(limit.leased for limit in self._limits)
         self._max_waiters = None if max_waiters is None else whole(max_waiters, "max_waiters")
         self._lines = lines_of(self._store)
         self._waiting = self._lines.open
-        # While nobody waits, `acquire` is a `hit`, unless there is a slot to wait for.
-        self._shortcut = None if any(limit.undelayed for limit in self._limits) else self._gate
         self._entered = Entered()
+
+    def _bind(self, named: Mapping[str, Algorithm], salt: str = "") -> None:
+        """With a salt, the limiter starts from no usage and leaves the stored state alone."""
+        scope = (self._name or os.urandom(12).hex()) + salt
+        self._limits = tuple(Limit(scope, *entry) for entry in named.items())
+        gate = self._store._gate(self._limits, self._clock)
+        self._is_remote = self._store._shared and not gate
+        self._gate = None if self._observer else gate
+        self._has_queue = any(limit.undelayed for limit in self._limits)
+        # While nobody waits, `acquire` is a `hit`, unless there is a slot to wait for.
+        self._shortcut = None if self._has_queue else self._gate
 
     @property
     def name(self) -> str | None:
@@ -84,7 +94,11 @@ class Limiter(Front):
     def hit(self, key: Keys = "", cost: Costs = 1) -> Decision:
         """Decide now, and charge the cost if the call is admitted."""
         calls, flags = _calls.for_decision(self._limits, key, cost)
-        return Answer(self._limits, calls, self._visit(HIT, calls), flags | CHARGING)
+        start = perf_counter() if self._observer else 0
+        decision = Answer(self._limits, calls, self._visit(HIT, calls), flags | CHARGING)
+        if self._observer:
+            tell(self._observer, self._name, decision, perf_counter() - start)
+        return decision
 
     def peek(self, key: Keys = "", cost: Costs = 1) -> Decision:
         """Say whether `hit` would be admitted, with the figures as they stand. It charges nothing."""
@@ -125,7 +139,11 @@ class Limiter(Front):
         if self._gate and (decision := self._gate.decide(HIT, key, cost)) is not None:
             return decision
         calls, flags = _calls.for_decision(self._limits, key, cost)
-        return Answer(self._limits, calls, await self._visit_async(HIT, calls), flags | CHARGING)
+        start = perf_counter()
+        decision = Answer(self._limits, calls, await self._visit_async(HIT, calls), flags | CHARGING)
+        if self._observer:
+            tell(self._observer, self._name, decision, perf_counter() - start)
+        return decision
 
     async def peek_async(self, key: Keys = "", cost: Costs = 1) -> Decision:
         calls, flags = _calls.for_decision(self._limits, key, cost)
@@ -204,6 +222,7 @@ class Limiter(Front):
             "clock": self._clock,
             "on_error": self._on_error,
             "max_waiters": self._max_waiters,
+            "observer": self._observer,
         }
         return functools.partial(type(self), **options), (dict(self.limits),)
 

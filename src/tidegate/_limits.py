@@ -19,14 +19,16 @@ class Limit:
     """One algorithm under one name in one limiter, with its `Shape` spread out for quick access."""
 
     __slots__ = (
-        "algorithm", "amount", "cache", "capacity", "kernel", "leased", "name", "period", "scope", "shape", "slots",
-        "span", "undelayed",
+        "algorithm", "amount", "cache", "calendar", "capacity", "edges", "kernel", "leased", "name", "period", "scope",
+        "shape", "slots", "span", "undelayed",
     )  # fmt: skip
 
     def __init__(self, limiter: str, name: str, algorithm: Algorithm) -> None:
         self.name = name
         self.algorithm = algorithm
         self.leased = isinstance(algorithm, Concurrent)
+        self.calendar = algorithm._edges()
+        self.edges = memoryview(self.calendar).cast("q") if self.calendar else ()
         self.shape = shape = algorithm._shape
         self.kernel = KERNELS[shape.kernel]
         _, self.period, self.amount, self.capacity, self.undelayed, self.slots, self.span = shape

@@ -4,11 +4,14 @@ import click
 
 from .._errors import StoreError
 from .pipe import pipe
+from .policies import check, inspect, reset, serve
 from .replay import replay
 from .terminal import printable
 
 
-@click.group(commands=[pipe, replay], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[check, inspect, pipe, replay, reset, serve], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="tidegate")
 def tidegate() -> None:
     """Exact rate limiting: try a limit on a log, check and serve a policy, pace a pipe."""

@@ -1,4 +1,4 @@
-"""Counts that expire at given times: the log, slots and fixed windows.
+"""Counts that expire at given times: the log, slots, fixed and calendar windows, and leases.
 
 The state is two lists. `expiries` rises strictly, and `sums[i]` is the total of the entries before
 entry i, so one subtraction gives any run of entries and every search is a bisection.
@@ -21,6 +21,8 @@ State: TypeAlias = tuple[list[int], list[int]]
 def _expiry(limit: Limit, t: int) -> int:
     if not limit.slots:
         return t + limit.period
+    if limit.edges:
+        return limit.edges[bisect_right(limit.edges, t)]
     slot = t * limit.slots // limit.period
     return -(-(slot + limit.span) * limit.period // limit.slots)
 

@@ -70,10 +70,25 @@ INLINE int64_t ledger_wait(const Visit *visit, const Limit *limit, const Cell *c
     return expiry_of(visit, cell, low) - t;
 }
 
+COLD int64_t edge_after(const Limit *limit, int64_t t)
+{
+    int64_t low = 0, high = limit->edge_count - 1;
+    while (low < high) {
+        int64_t middle = (low + high) / 2;
+        if (limit->edges[middle] <= t)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return limit->edges[low];
+}
+
 INLINE int64_t ledger_expiry(const Limit *limit, int64_t t)
 {
     if (!limit->slots)
         return t + limit->period;
+    if (RARELY(limit->edge_count))
+        return edge_after(limit, t);
     int64_t elapsed = t % limit->period;
     if (limit->slots == 1)
         return t - elapsed + limit->span * limit->period;

@@ -29,6 +29,8 @@ typedef struct {
 typedef struct {
     Id id;
     int64_t period, amount, capacity, undelayed, slots, span;
+    const int64_t *edges; /* A calendar's, which the Python limit keeps alive. */
+    int64_t edge_count;
     int kernel;
 } Limit;
 

@@ -24,18 +24,21 @@ bool read_limit(const Table *table, PyObject *source, Limit *limit)
     long long period, amount, capacity, undelayed, slots, span;
     PyObject *shape = PyObject_GetAttrString(source, "shape");
     PyObject *scope = shape ? PyObject_GetAttrString(source, "scope") : NULL;
-    char *text;
-    Py_ssize_t size;
+    PyObject *calendar = scope ? PyObject_GetAttrString(source, "calendar") : NULL;
+    char *text, *edges;
+    Py_ssize_t size, edges_size;
     int kernel;
-    bool valid = scope && PyBytes_AsStringAndSize(scope, &text, &size) == 0 &&
+    bool valid = calendar && PyBytes_AsStringAndSize(scope, &text, &size) == 0 &&
+                 PyBytes_AsStringAndSize(calendar, &edges, &edges_size) == 0 &&
                  PyArg_ParseTuple(shape, "iLLLLLL", &kernel, &period, &amount, &capacity, &undelayed, &slots, &span);
     if (valid) {
         /* Under another seed than keys, or a key that spells a scope would cancel it out. */
         Id id = sip_hash((Id){~table->seed.low, table->seed.high}, (const uint8_t *)text, (size_t)size);
-        *limit = (Limit){id, period, amount, capacity, undelayed, slots, span, kernel};
+        *limit = (Limit){id, period, amount, capacity, undelayed, slots, span, (void *)edges, edges_size / 8, kernel};
     }
     Py_XDECREF(shape);
     Py_XDECREF(scope);
+    Py_XDECREF(calendar);
     return valid;
 }
 
@@ -108,14 +111,11 @@ static PyObject *table_visit(PyObject *self, PyObject *args)
         PyErr_SetString(PyExc_ValueError, "too many limits in one call");
     for (; valid && visit.count < PyTuple_GET_SIZE(calls); visit.count++)
         valid = read_call(table, PyTuple_GET_ITEM(calls, visit.count), &limits[visit.count], &rows[visit.count]);
-    Py_DECREF(calls);
-    if (!valid || (clock != Py_None && !read_manual_clock(clock, &visit.now, &visit.clock)))
-        return NULL;
-    if (!table->visit(table, &visit, operation, patience)) {
+    valid = valid && (clock == Py_None || read_manual_clock(clock, &visit.now, &visit.clock));
+    if (valid && !(valid = table->visit(table, &visit, operation, patience)))
         PyErr_SetString(PyExc_TimeoutError, "a lock was not free in time");
-        return NULL;
-    }
-    return rows_to_python(rows, visit.count);
+    Py_DECREF(calls);
+    return valid ? rows_to_python(rows, visit.count) : NULL;
 }
 
 PyTypeObject TableType = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from time import perf_counter
 from typing import TYPE_CHECKING, NoReturn
 
 from .. import _calls
@@ -12,6 +13,7 @@ from .._decision import CHARGING, Answer, Decision
 from .._engine import HIT, SETTLE
 from .._errors import RateLimited, StoreError
 from .._numbers import NEVER
+from .._observer import tell
 
 if TYPE_CHECKING:
     from .._engine import Call, Row
@@ -28,15 +30,27 @@ _STALL = 20_000  # Lateness beyond this is not made up for.
 class Turn:
     """One call of `acquire`."""
 
-    __slots__ = ("_calls", "_flags", "_limiter", "_lines", "_waiter")
+    __slots__ = ("_calls", "_flags", "_latency", "_limiter", "_lines", "_waiter")
 
     def __init__(self, limiter: Limiter, waiter: Waiter, key: object, cost: object) -> None:
         self._limiter = limiter
         self._lines = limiter._lines
         self._waiter = waiter
+        self._latency = 0.0  # Of the last visit to the store.
         self._calls, self._flags = _calls.for_decision(limiter._limits, key, cost)
 
     async def take(self) -> Decision:
+        if not (observer := self._limiter._observer):
+            return await self._wait()
+        try:
+            decision = await self._wait()
+        except RateLimited as refusal:
+            tell(observer, self._limiter._name, refusal.decision, self._latency)
+            raise
+        tell(observer, self._limiter._name, decision, self._latency)
+        return decision
+
+    async def _wait(self) -> Decision:
         calls, waiter = self._calls, self._waiter
         costs = [call[2] for call in calls]
         if not any(costs) or any(call[2] > call[0].capacity for call in calls):  # These need no place in the line.
@@ -116,19 +130,25 @@ class Turn:
         return known
 
     async def _ask(self) -> Decision:
+        start = perf_counter()
+        rows = await self._visit()
+        self._latency = perf_counter() - start
+        return self._decision(rows)
+
+    async def _visit(self) -> Sequence[Row]:
         limiter, waiter, calls = self._limiter, self._waiter, self._calls
         if waiter.deadline < NEVER:
             too_long = max(0, waiter.deadline - waiter.now()) + 1
             calls = [(*call[:3], too_long, 0) for call in calls]
         if waiter.blocking:
-            return self._decision(limiter._visit(HIT, calls))
+            return limiter._visit(HIT, calls)
         if not limiter._is_remote:
-            return self._decision(await limiter._visit_async(HIT, calls))
+            return await limiter._visit_async(HIT, calls)
         import asyncio
 
         asking = asyncio.ensure_future(limiter._visit_async(HIT, calls))
         try:
-            return self._decision(await asyncio.shield(asking))
+            return await asyncio.shield(asking)
         except asyncio.CancelledError:  # The request cannot be called back, so its charge is undone.
             with suppress(StoreError):
                 await self._undo(self._decision(await asking))

@@ -1,8 +1,11 @@
 """From a URL to its store. Each kind is imported when first used. A URL may hold a password, so none is quoted."""
 
+from collections.abc import Callable
+from functools import partial
+
 from .base import Store
 from .memory import open_memory
-from .options import split_url
+from .options import Options, split_url
 
 _SCHEMES = "memory://, shm://, sqlite:///, redis://, rediss://, redis+unix://, redis+sentinel:// or redis+cluster://"
 
@@ -18,21 +21,27 @@ def open_store(source: object, /, **options: object) -> Store:
         from .redis import RedisStore, from_client
 
         return RedisStore(from_client(source, options))
-    scheme, rest = _split(source)
+    return opener(source, options)()
+
+
+def opener(url: str, options: Options) -> Callable[[], Store]:
+    """Checks a URL without touching what it names."""
+    scheme, rest = _split(url)
     if scheme == "memory":
-        return open_memory(*split_url(rest, options))
+        store = open_memory(*split_url(rest, options))
+        return lambda: store
     if scheme == "shm":
-        from .shm import ShmStore
+        from .shm import shm_opener
 
-        return ShmStore(*split_url(rest, options))
+        return shm_opener(*split_url(rest, options))
     if scheme == "sqlite":
-        from .sqlite import open_sqlite
+        from .sqlite import sqlite_opener
 
-        return open_sqlite(*split_url(rest, options))
+        return sqlite_opener(*split_url(rest, options))
     if scheme.partition("+")[0] in ("redis", "rediss"):
         from .redis import RedisStore, from_url
 
-        return RedisStore(from_url(scheme, rest, options))
+        return partial(RedisStore, from_url(scheme, rest, options))
     raise ValueError(f"unknown store; its URL must start with {_SCHEMES}")
 
 

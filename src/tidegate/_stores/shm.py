@@ -9,7 +9,7 @@ import stat
 import struct
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -37,12 +37,16 @@ _MAGIC = b"tidegate-shm"
 _VERSION = 1
 
 
+def shm_opener(name: str, given: Options) -> Callable[[], ShmStore]:
+    options = read_options(given, size=_read_size, timeout=read_timeout)
+    _check_name(name)
+    return lambda: ShmStore(name, options.get("size"), options.get("timeout", DEFAULT_TIMEOUT))
+
+
 class ShmStore(SharedStore):
-    def __init__(self, name: str, given: Options) -> None:
-        options = read_options(given, size=_read_size, timeout=read_timeout)
-        super().__init__(f"shm://{name}", options.get("timeout", DEFAULT_TIMEOUT))
-        self._arguments = (name, dict(given))
-        size = options.get("size")
+    def __init__(self, name: str, size: int | None, timeout: float) -> None:
+        super().__init__(f"shm://{name}", timeout)
+        self._arguments = (name, size, timeout)
         try:
             self._table, actual = _attach(_path(name), size or _DEFAULT_SIZE)
         except OSError as error:
@@ -86,9 +90,13 @@ def _read_size(text: str) -> int:
     return size
 
 
-def _path(name: str) -> str:
+def _check_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9_.-]{1,100}", name):
         raise ValueError(f"shm:// needs a name of 1 to 100 letters, digits, '_', '.' or '-', not {quote(name)}")
+
+
+def _path(name: str) -> str:
+    _check_name(name)
     if not (NATIVE and hasattr(core, "shm_table") and os.path.isdir(FOLDER)):
         raise StoreError(f"shm:// needs Linux, {FOLDER} and tidegate's C core; sqlite:///PATH works anywhere")
     return f"{FOLDER}/tidegate-{os.geteuid()}-{name}"

@@ -51,11 +51,11 @@ _KEPT_UNDER_MANUAL_CLOCK = 64  # As in a small table in memory, these are still 
 _SET_UP_PATIENCE = 10
 
 
-def open_sqlite(place: str, given: Options) -> SqliteStore:
+def sqlite_opener(place: str, given: Options) -> Callable[[], SqliteStore]:
     if not place.startswith("/") or place in ("/", "/:memory:"):
         raise ValueError("write sqlite:///relative/path.db or sqlite:////absolute/path.db")
     timeout = read_options(given, timeout=read_timeout).get("timeout", DEFAULT_TIMEOUT)
-    return SqliteStore(os.path.abspath(os.path.expanduser(unquote(place[1:]))), timeout)
+    return lambda: SqliteStore(os.path.abspath(os.path.expanduser(unquote(place[1:]))), timeout)
 
 
 class SqliteStore(SharedStore, _fork.Forkable):

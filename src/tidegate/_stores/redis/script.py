@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import hashlib
 import struct
+import time
 from binascii import crc_hqx
+from bisect import bisect_right
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import TYPE_CHECKING
@@ -38,8 +40,15 @@ def _script(kernels: int, deciding: bool) -> tuple[bytes, bytes]:
 
 
 def _prepare(limit: Limit) -> tuple[int, bytes, bytes]:
-    limit.cache = prepared = 1 << limit.shape.kernel, _SHAPE.pack(*limit.shape), limit.scope.partition(b":")[0]
+    shape = limit.shape._replace(slots=-1) if limit.edges else limit.shape
+    limit.cache = prepared = 1 << shape.kernel, _SHAPE.pack(*shape), limit.scope.partition(b":")[0]
     return prepared
+
+
+def _nearby_edges(limit: Limit, clock: ManualClock | None) -> bytes:
+    """The server picks among these by its own clock, so ours may be off by two windows."""
+    first = max(0, bisect_right(limit.edges, clock._now if clock else time.time_ns() // 1000) - 3)
+    return struct.pack("<6d", *[*limit.edges[first : first + 6], 0, 0, 0][:6])
 
 
 class Request:
@@ -58,6 +67,8 @@ class Request:
             keys.append(b"%s:{%s}:%s:%s" % (prefix, self.tag, limit.scope, name))
             kernels |= kernel
             packed += shape + _CALL.pack(amount, mark, life)
+            if limit.edges:
+                packed += _nearby_edges(limit, clock)
         self._source, digest = _script(kernels, operation <= PEEK)
         self._arguments = (len(keys), *keys, packed)
         self.data = pack_command((b"EVALSHA", digest, *self._arguments))

@@ -61,8 +61,14 @@ do
     return passed + 1
   end
 
-  local function expiry_of(cell, t)
+  local function expiry_of(cell, fresh, t)
     if cell.slots == 0 then return t + cell.period end
+    if cell.edges then
+      for i = 2, 6 do
+        if cell.edges[i - 1] <= t and t < cell.edges[i] then return cell.edges[i] end
+      end
+      return fresh and t + cell.period or cell.expires
+    end
     local elapsed = fmod(t, cell.period)
     local length, rest = scale(scale(elapsed, cell.slots, cell.period) + cell.span, cell.period, cell.slots)
     return t - elapsed + length + (rest > 0 and 1 or 0)
@@ -88,6 +94,10 @@ do
     load = function(cell)
       local data, _ = call('HGET', cell.key, 'h')
       cell.entries, cell.changed, cell.first, cell.last, cell.refunded = {}, {}, 1, 1, 0
+      if cell.slots < 0 then -- A calendar: some of its edges follow the call.
+        cell.edges = {read('<dddddd', ARGV[1], position)}
+        position = cell.edges[7]
+      end
       if data then
         check_version(data)
         _, cell.at, cell.expires, cell.blocked, cell.life, cell.x, cell.y, cell.first, cell.last, cell.refunded =
@@ -125,7 +135,7 @@ do
     end,
 
     charge = function(cell, fresh, t, cost)
-      local expiry = expiry_of(cell, t)
+      local expiry = expiry_of(cell, fresh, t)
       if fresh then
         cell.stale = cell.first < cell.last
         cell.expires, cell.x, cell.y, cell.first, cell.last, cell.refunded = expiry, 0, cost, 1, 1, 0

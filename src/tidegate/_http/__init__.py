@@ -1,0 +1,1 @@
+"""Limiting HTTP requests, with no framework: who is asking, what to charge, and what to answer."""

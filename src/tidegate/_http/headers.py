@@ -1,0 +1,119 @@
+"""What a client is told: the rate-limit headers, and the refusal."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias, get_args
+from urllib.parse import quote as escape
+
+from .._algorithms import BUCKET
+from .._decision import Decision
+from .._engine import STOOD_IN
+from .._limits import Limit
+from .._numbers import NEVER, SECOND, quote
+from .charges import Charge
+
+Style: TypeAlias = Literal["x-ratelimit", "draft-11", "draft-12", "none"]
+Headers: TypeAlias = list[tuple[bytes, bytes]]
+
+_PROBLEMS = "https://iana.org/assignments/http-problem-types#"
+
+
+class Refusal(NamedTuple):
+    status: int
+    headers: Headers
+    body: bytes
+
+
+def check_style(style: object) -> str:
+    if style not in get_args(Style):
+        raise ValueError(f"headers must be one of {', '.join(map(repr, get_args(Style)))}, not {quote(style)}")
+    return str(style)
+
+
+def as_text(headers: Headers) -> list[tuple[str, str]]:
+    return [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
+
+
+def binding(charges: Sequence[Charge]) -> Charge:
+    return min(charges, key=lambda charge: (bool(charge.decision), charge.decision.remaining))
+
+
+def limit_headers(style: str | None, charges: Sequence[Charge]) -> Headers:
+    if style != "x-ratelimit":
+        return [] if style == "none" else _draft(style == "draft-12", charges)
+    decision = (charges[0] if len(charges) == 1 else binding(charges)).decision
+    if not (rows := decision._rows):
+        return []
+    row = rows[0] if len(rows) == 1 else min(rows, key=lambda row: (-row[1], row[0]))
+    limits = decision._owner
+    limit = limits[rows.index(row)] if len(rows) == len(limits) else decision._calls[rows.index(row)][0]
+    headers = [(b"x-ratelimit-limit", b"%d" % limit.capacity), (b"x-ratelimit-remaining", b"%d" % row[0])]
+    if (wait := row[1] or row[2]) < NEVER:
+        headers.append((b"x-ratelimit-reset", b"%d" % -(-wait // SECOND)))
+    return headers
+
+
+def _draft(twelve: bool, charges: Sequence[Charge]) -> Headers:
+    policies, states = {}, {}
+    for charge in charges:
+        retry = charge.decision._longest(1) or NEVER  # A window must not end after Retry-After.
+        for (limit, _, cost, _, _), row in zip(charge.decision._calls, charge.decision._rows, strict=True):
+            name = escape(limit.name, safe="/ ").lower()
+            while name in policies:
+                name += "+"
+            policies[name] = _policy(limit)
+            wait = min(row[1] or row[2], retry)
+            window = f";{'w' if twelve else 't'}={-(-wait // SECOND)}" if wait < NEVER and not limit.leased else ""
+            states[name] = f";a={row[0]}{window};c={cost}" if twelve else f";r={row[0]}{window}"
+    fields = [(b"ratelimit-policy", policies), (b"ratelimit", states)]
+    return [
+        (field, ", ".join(f'"{name}"{rest}' for name, rest in items.items()).encode())
+        for field, items in fields
+        if items
+    ]
+
+
+@functools.lru_cache(1024)
+def _policy(limit: Limit) -> str:
+    if limit.leased:
+        return f';q={limit.capacity};qu="concurrent-requests"'
+    if limit.shape.kernel != BUCKET:
+        return f";q={limit.capacity};w={-(-limit.period // SECOND)}"
+    fill = -(-limit.capacity * limit.period // (limit.amount * SECOND)) if limit.amount else 0
+    return f";q={limit.capacity}" + (f";w={fill}" if fill else "")
+
+
+def is_outage(charge: Charge) -> bool:
+    return charge.terms.limiter._on_error == "deny" and charge.decision._longest(6) == STOOD_IN
+
+
+def retry_seconds(decision: Decision) -> int | None:
+    """A lease mostly ends long before it is due to, so its client is asked back in a second."""
+    rows = zip(decision._calls, decision._rows, strict=True)
+    wait = max(max(1, row[4]) if call[0].leased and 0 < row[1] < NEVER else row[1] for call, row in rows)
+    return -(-wait // SECOND) if wait < NEVER else None
+
+
+def refuse(charge: Charge, replacement: tuple[str, bytes | str] | None) -> Refusal:
+    status, seconds = 503 if is_outage(charge) else 429, retry_seconds(charge.decision)
+    kind, body = replacement or ("application/problem+json", _problem(charge.decision, status, seconds))
+    body = body.encode() if isinstance(body, str) else body
+    headers = [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))]
+    return Refusal(status, headers if seconds is None else [*headers, (b"retry-after", b"%d" % seconds)], body)
+
+
+def _problem(decision: Decision, status: int, seconds: int | None) -> str:
+    return json.dumps(
+        {
+            "type": _PROBLEMS + ("quota-exceeded" if status == 429 else "temporary-reduced-capacity"),
+            "title": "Too Many Requests" if status == 429 else "Service Unavailable",
+            "status": status,
+            "detail": "This request is over the limit, and waiting will not help."
+            if seconds is None
+            else f"Try again in {seconds} s.",
+            "violated-policies": [call[0].name for call, row in zip(decision._calls, decision._rows) if row[1]],  # noqa: B905
+        }
+    )

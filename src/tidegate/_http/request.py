@@ -1,0 +1,129 @@
+"""One view of a request, whatever it came by."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from .addresses import Client, Clients
+
+
+class Request:
+    """What a key, cost or exemption function gets. `native` is the framework's own request, scope or environ."""
+
+    __slots__ = ("_clients", "_found", "_source", "method", "native")
+    method: str
+    native: Any
+    _source: Any
+    _clients: Clients
+    _found: Client | None
+
+    def header(self, name: str) -> str | None:
+        """The header's value, with repeats joined by commas."""
+        raise NotImplementedError
+
+    @property
+    def address(self) -> str:
+        """The client's address or, for IPv6, its network. With no peer it is "unknown"."""
+        return self._client().key
+
+    @property
+    def host(self) -> str:
+        """In lower case, with no port."""
+        return re.sub(r"\.?(:\d*)?$", "", (self.header("host") or "")[:300].strip().lower(), count=1)
+
+    @property
+    def path(self) -> str:
+        """Decoded, with no dot segments and no doubled or trailing slash."""
+        return posixpath.normpath("/" + self._path().lstrip("/"))
+
+    @property
+    def route(self) -> str:
+        """The template of the route, such as /users/{id}, or "" if none is known."""
+        return ""
+
+    @property
+    def user(self) -> str | None:
+        """Whom the framework has authenticated."""
+        return None
+
+    def _client(self) -> Client:
+        self._found = self._found or self._clients.of(self)
+        return self._found
+
+    def _peer(self) -> str:
+        raise NotImplementedError
+
+    def _path(self) -> str:
+        """Decoded once, and otherwise as it came."""
+        raise NotImplementedError
+
+    def _mount(self) -> str:
+        """The part of the path under which the application is mounted."""
+        return ""
+
+    def _spellings(self) -> list[list[str]]:
+        """The segments of each path that the application might take this one for."""
+        path, mount = self._path(), self._mount()
+        paths = [path, self.path] if "/." in path else [path]
+        paths += [each.removeprefix(mount) for each in paths] if mount else []
+        return [[part for part in each.split("/") if part] for each in paths]
+
+    def _is_preflight(self) -> bool:
+        return bool(self.header("origin") and self.header("access-control-request-method"))
+
+
+class PlainRequest(Request):
+    """A request that is only described: by a gateway, or in a log. `target` may hold escapes and a query."""
+
+    __slots__ = ("_headers", "_peer_name")
+
+    def __init__(self, clients: Clients, peer: str, method: str, target: str, headers: Mapping[str, str]) -> None:
+        self._clients, self._found, self.native = clients, None, None
+        self._peer_name, self.method, self._source, self._headers = peer, method.upper(), target, headers
+
+    def header(self, name: str) -> str | None:
+        return self._headers.get(name.lower())
+
+    def _peer(self) -> str:
+        return self._peer_name
+
+    def _path(self) -> str:
+        target: str = self._source
+        if not target.startswith("/"):
+            target = re.sub(r"^[A-Za-z][\w+.-]{0,20}://[^/?]*", "", target)
+        return unquote(target.partition("?")[0])
+
+
+class EnvironRequest(Request):
+    __slots__ = ()
+
+    def __init__(self, clients: Clients, environ: Mapping[str, Any], native: object) -> None:
+        self._clients, self._found, self._source, self.native = clients, None, environ, native
+        self.method = environ.get("REQUEST_METHOD", "GET").upper()
+
+    def header(self, name: str) -> str | None:
+        name = name.upper().replace("-", "_")
+        value: str | None = self._source.get(name if name in ("CONTENT_LENGTH", "CONTENT_TYPE") else "HTTP_" + name)
+        return value
+
+    @property
+    def user(self) -> str | None:
+        return self._source.get("REMOTE_USER") or None
+
+    def _peer(self) -> str:
+        peer: str = self._source.get("REMOTE_ADDR") or ""
+        return "" if peer == "<local>" else peer  # Werkzeug's word for a Unix socket.
+
+    def _path(self) -> str:
+        return self._mount() + self._text("PATH_INFO")
+
+    def _mount(self) -> str:
+        return self._text("SCRIPT_NAME")
+
+    def _text(self, name: str) -> str:
+        value: str = self._source.get(name, "")
+        return value.encode("latin-1", "replace").decode(errors="replace")

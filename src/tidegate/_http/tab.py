@@ -1,0 +1,176 @@
+"""All that one request has been charged. The outermost adapter opens the tab, and closes it; inner ones add to it."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from .._engine import BLOCK, STOOD_IN
+from .._errors import StoreError
+from .._numbers import SECOND
+from .._pacing.waiters import TaskWaiter, ThreadWaiter, finish
+from .charges import Charge
+from .headers import Headers, is_outage, limit_headers
+
+KEY = "tidegate.tab"  # In a scope or an environ.
+
+
+class Tab:
+    # Class attributes, since most requests never set them.
+    style: str | None = None
+    leases: tuple[Charge, ...] = ()
+    refundable: tuple[Charge, ...] = ()
+    _renew_at = _renew_every = 0.0
+    _keeper: asyncio.Task[None] | None = None
+
+    def __init__(self) -> None:
+        self.charges: list[Charge] = []  # Those that are enforced.
+
+    async def pay(self, charges: list[Charge], blocking: bool, waiting: bool = True) -> Charge | None:
+        """The charge that was refused, if any."""
+        delay = 0.0
+        for charge in charges:
+            limiter, refund, bans, shadow = charge.terms
+            if self.charges and any(old.terms.limiter is limiter and old.key == charge.key for old in self.charges):
+                continue
+            if blocking or not limiter._store._shared:
+                decision = limiter.hit(charge.key, charge.cost)
+            elif limiter._has_leases:
+                decision = await self._hit_surely(charge)
+            else:
+                decision = await limiter.hit_async(charge.key, charge.cost)
+            charge.decision = decision
+            if not shadow:
+                self.charges.append(charge)
+            if not decision:
+                if bans:
+                    await _ban(charge, blocking)
+                if shadow:
+                    continue
+                return charge
+            if refund:
+                self.refundable += (charge,)
+            if limiter._has_leases:
+                self._add_lease(charge)
+            if limiter._has_queue and not shadow and (later := decision.delay) > delay:
+                delay, clock = later, limiter._clock
+        if delay and waiting:
+            waiter = (ThreadWaiter if blocking else TaskWaiter)(clock, delay)
+            while waiter.now() < waiter.deadline:
+                await waiter.pause(waiter.deadline)
+        return None
+
+    async def _hit_surely(self, charge: Charge) -> Any:
+        """If the request is cancelled while the store answers, its lease is still noted, and so released."""
+        asking = asyncio.ensure_future(charge.terms.limiter.hit_async(charge.key, charge.cost))
+        try:
+            return await asyncio.shield(asking)
+        except asyncio.CancelledError:
+            charge.decision = await asking
+            self._add_lease(charge)
+            raise
+
+    def _add_lease(self, charge: Charge) -> None:
+        self.leases += (charge,)
+        shortest = min(limit.period for each in self.leases for limit in each.terms.limiter._limits if limit.leased)
+        self._renew_every = shortest / SECOND / 3
+        self._renew_at = time.monotonic() + self._renew_every
+
+    def headers(self) -> Headers:
+        charges = self.charges
+        if not charges or (charges[-1].decision.degraded and is_outage(charges[-1])):
+            return []
+        return limit_headers(self.style, charges)
+
+    async def settle(self, status: int, blocking: bool) -> None:
+        charges, self.refundable = self.refundable, ()
+        for charge in charges:
+            limiter, refund, *_ = charge.terms
+            if refund and (cost := refund(status)) is not None and "settled" not in charge.decision._notes:
+                with suppress(StoreError):
+                    limiter.settle(charge.decision, cost) if blocking else await limiter.settle_async(
+                        charge.decision, cost
+                    )
+
+    async def release(self, blocking: bool) -> None:
+        charges, self.leases = self.leases, ()
+        if self._keeper:
+            self._keeper.cancel()
+        for charge in charges:
+            limiter = charge.terms.limiter
+            with suppress(StoreError):
+                limiter.release(charge.decision) if blocking else await limiter.release_async(charge.decision)
+
+    async def renew_if_due(self, blocking: bool) -> None:
+        if time.monotonic() >= self._renew_at:
+            self._renew_at = time.monotonic() + self._renew_every
+            for charge in self.leases:
+                limiter = charge.terms.limiter
+                with suppress(StoreError):
+                    limiter.renew(charge.decision) if blocking else await limiter.renew_async(charge.decision)
+
+    def keep_alive(self) -> None:
+        """Renews the leases from a task, until `release`."""
+
+        async def keep() -> None:
+            while True:
+                await asyncio.sleep(self._renew_at - time.monotonic())
+                await self.renew_if_due(False)
+
+        if self.leases and not self._keeper:
+            self._keeper = asyncio.ensure_future(keep())
+
+
+async def _ban(charge: Charge, blocking: bool) -> None:
+    """Blocks the key under each rule that it has just breached. An inexact answer bans nobody."""
+    limiter, _, bans, _ = charge.terms
+    decision = charge.decision
+    blocks: dict[str, int] = {}
+    for (limit, *_), row in zip(decision._calls, decision._rows, strict=True):
+        if row[1] and not row[4] and not row[6] and limit.name in bans:
+            seconds, names = bans[limit.name]
+            blocks |= dict.fromkeys(names, round(seconds * SECOND))
+    if calls := [(limit, key, blocks[limit.name], 0, 0) for limit, key, *_ in decision._calls if limit.name in blocks]:
+        with suppress(StoreError):
+            await limiter._change(blocking, BLOCK, calls)
+            key, cost = charge.key, charge.cost
+            after = limiter.peek(key, cost) if blocking else await limiter.peek_async(key, cost)
+            charge.decision = decision if after or after._longest(6) == STOOD_IN else after
+
+
+class LeasedBody:
+    """A response's body, which renews the leases as it goes and releases them when it is closed."""
+
+    def __init__(self, body: Any, tab: Tab) -> None:
+        self._body, self._tab = body, tab
+
+    def close(self) -> None:
+        try:
+            getattr(self._body, "close", bool)()
+        finally:
+            finish(self._tab.settle(500, True))
+            finish(self._tab.release(True))
+
+
+class SyncBody(LeasedBody):
+    _body: Iterable[bytes]
+
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self._body:
+            finish(self._tab.renew_if_due(True))
+            yield chunk
+
+
+class AsyncBody(LeasedBody):
+    _body: AsyncIterable[bytes]
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in self._body:
+                await self._tab.renew_if_due(False)
+                yield chunk
+        finally:
+            await self._tab.release(False)

@@ -1,0 +1,132 @@
+"""A policy file, read and checked whole. Reading one touches no store."""
+
+from __future__ import annotations
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any, get_args
+
+from .._fallback import OnError
+from .._http.addresses import Clients, Ranges
+from .._http.headers import Style
+from .._http.keys import credential, digest
+from .._http.request import Request
+from .._limits import check_name
+from .._numbers import quote, whole
+from .._stores.opening import opener
+from .fields import Table, at, known, of_kind, some
+from .paths import PathTree, pattern
+from .rule import Rule, read_header_name
+
+_LARGEST_FILE = 10**7
+_FIELDS = (
+    "name store on_error trusted_proxies forwarded_header ipv6_prefix headers preflight exempt exempt_paths plans rule"
+)
+
+
+def read(path: Path) -> Document:
+    """Raises ValueError or OSError."""
+    with at(str(path)), path.open("rb") as file:
+        if len(data := file.read(_LARGEST_FILE + 1)) > _LARGEST_FILE:
+            raise ValueError(f"a policy can have at most {_LARGEST_FILE:,} bytes")
+        try:
+            return Document(tomllib.loads(data.decode("utf-8-sig")))
+        except UnicodeDecodeError:
+            raise ValueError("it is not UTF-8 text; save it as UTF-8") from None
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+
+
+class Document:
+    def __init__(self, data: dict[str, Any]) -> None:
+        table = Table(data, _FIELDS.split())
+        self.name = table.get("name", lambda value: check_name(value, "the name"))
+        self.store = table.get("store", _store, "memory://")
+        self.on_error: Any = table.get(
+            "on_error", lambda value: known(of_kind(value, str), get_args(OnError), "choice"), "local"
+        )
+        self.style = table.get(
+            "headers", lambda value: known(of_kind(value, str), get_args(Style), "style"), "x-ratelimit"
+        )
+        self.preflight = table.of("preflight", bool, False)
+        self.addressing: dict[str, Any] = {
+            "forwarded_header": table.get("forwarded_header", read_header_name, "X-Forwarded-For"),
+            "ipv6_prefix": table.get("ipv6_prefix", lambda value: whole(value, "it", least=1, most=128), 64),
+            "trusted_proxies": table.get("trusted_proxies", lambda value: some(value, str), []),
+        }
+        with at("trusted_proxies"):
+            self.clients = Clients(**self.addressing)
+        self._exempt = table.get("exempt", lambda value: Ranges(some(value, str)), [])
+        self._exempt_paths: PathTree[bool] = PathTree()
+        for each in table.get("exempt_paths", lambda value: list(map(pattern, some(value, str))), []):
+            self._exempt_paths.add(each, True)
+        self.plans = table.get("plans", Plans, None)
+        self.rules = self._read_rules(data.get("rule"))
+
+    def _read_rules(self, tables: object) -> list[Rule]:
+        if not tables or not isinstance(tables, list):
+            raise ValueError("a policy needs at least one [[rule]], in double brackets")
+        rules: dict[str, Rule] = {}
+        for number, data in enumerate(tables, 1):
+            name = data.get("name") if isinstance(data, dict) else None
+            with at(f"rule {quote(name) if name else number}"):
+                rule = Rule(data, self.plans.names if self.plans else ())
+                if rules.setdefault(rule.name, rule) is not rule:
+                    raise ValueError("name: an earlier rule has it too")
+        keys = {rule.sources for rule in rules.values() if not rule.shadow}
+        if len(keys) > 1 and re.match(r"\w+\+cluster:", self.store) and not re.search("one_slot=(true|1)", self.store):
+            raise ValueError("store: on Redis Cluster, rules with different keys need ?one_slot=true")
+        return list(rules.values())
+
+    def exempts(self, request: Request) -> bool:
+        if self._exempt.networks and request._client().ip in self._exempt:
+            return True
+        # With dots in it, a path may mean something else to the application.
+        return (
+            bool(self._exempt_paths)
+            and "/." not in request._path()
+            and any(map(self._exempt_paths.find, request._spellings()))
+        )
+
+
+def _store(value: Any) -> str:
+    def look_up(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise ValueError(f"the environment variable {match[1]} is not set")
+        return os.environ[match[1]]
+
+    url = re.sub(r"\$\{(\w+)\}", look_up, of_kind(value, str))
+    opener(url, {})
+    return url
+
+
+class Plans:
+    """With `keys`, the header holds an API key, which belongs to a plan. Without, it holds the plan's name."""
+
+    def __init__(self, data: object) -> None:
+        table = Table(data, ["header", "default", "keys"])
+        self._header = table.get("header", read_header_name)
+        self.default = table.of("default", str)
+        self._by_digest: dict[str, str] = {}
+        keys: list[str] | None = table.get("keys", self._read_keys, None)
+        self.names = None if keys is None else [self.default, *keys]
+
+    def _read_keys(self, value: Any) -> list[str]:
+        for plan, keys in of_kind(value, dict).items():
+            with at(plan):
+                for key in some(keys, str):
+                    if key.startswith("sha256:") and not re.fullmatch("sha256:[0-9a-fA-F]{64}", key):
+                        raise ValueError("sha256: must be followed by 64 hex digits")
+                    hashed = key[7:].lower() if key.startswith("sha256:") else digest(key)
+                    if (other := self._by_digest.setdefault(hashed, plan)) != plan:
+                        raise ValueError(f"one of its keys is also in the plan {other!r}")
+        return list(value)
+
+    def of(self, request: Request) -> str:
+        value = credential(request, self._header)
+        return value if self.names is None else self.of_key(value)
+
+    def of_key(self, key: str) -> str:
+        return self._by_digest.get(digest(key), self.default)

@@ -1,0 +1,185 @@
+"""`Policy`: a file's rules, bound to a store."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .._clock import ManualClock
+from .._errors import StoreError
+from .._http.addresses import Clients
+from .._http.charges import Charge, Rules, Terms
+from .._http.headers import check_style
+from .._http.request import Request
+from .._limiter import Limiter
+from .._limits import MAX_LIMITS
+from .._observer import Observation, Observer, check_observer
+from .._stores import Store, open_store
+from . import document
+from .index import Index
+from .rule import Rule
+
+log = logging.getLogger("tidegate")
+
+_LOOK_EVERY = 1.0
+_OVERRIDES = {"trusted_proxies", "forwarded_header", "ipv6_prefix", "headers", "preflight"}
+
+
+class Policy:
+    """Rules for the web adapters and `tidegate serve`. Make one with `Policy.load`."""
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        store: str | Store | Any = None,
+        clock: ManualClock | None = None,
+        observer: Observer | None = None,
+        watch: bool = True,
+    ) -> Policy:
+        """Read a TOML file, or raise `ValueError`. `store` replaces the file's. With `watch`, changes are followed."""
+        self = cls()
+        self._path, self._clock, self._observer = Path(path).absolute(), clock, check_observer(observer)
+        self._own_store = store if store is None or isinstance(store, Store) else open_store(store)
+        self._stamp = self._stamp_now()
+        self._look_at = time.monotonic() + _LOOK_EVERY if watch else float("inf")
+        self._document = document.read(self._path)
+        self._store = self._own_store or open_store(self._document.store)
+        self._start_afresh("")
+        return self
+
+    _path: Path
+    _clock: ManualClock | None
+    _observer: Observer | None
+    _own_store: Store | None
+    _store: Store
+    _document: document.Document
+    _stamp: object
+    _look_at: float
+
+    @property
+    def name(self) -> str:
+        return self._document.name
+
+    def reload(self) -> bool:
+        """Read the file again, keeping all usage. If it is broken, log why, keep the old rules and return False."""
+        self._stamp = self._stamp_now()
+        try:
+            new = document.read(self._path)
+            store = self._store if self._own_store or new.store == self._document.store else open_store(new.store)
+        except (OSError, ValueError, ImportError, StoreError) as error:
+            log.error("keeping the old policy, because the new one is broken: %s", error)
+            return False
+        self._document, self._store = new, store
+        self._start_afresh(self._salt)
+        log.info("reloaded the policy %s", self._path)
+        return True
+
+    def __repr__(self) -> str:
+        return f"<Policy {self.name!r} of {len(self._document.rules)} rules, in {self._store!r}>"
+
+    def _stamp_now(self) -> object:
+        try:
+            status = self._path.stat()
+        except OSError:
+            return None
+        return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
+
+    def _start_afresh(self, salt: str) -> None:
+        self._salt = salt
+        self._bound = Bound(self, {})
+
+    def _current(self) -> Bound:
+        if time.monotonic() >= self._look_at:
+            self._look_at = time.monotonic() + _LOOK_EVERY
+            if self._stamp_now() != self._stamp:
+                self.reload()
+        return self._bound
+
+    def _rules_with(self, options: dict[str, Any]) -> Callable[[], Bound]:
+        """The rules in force, as seen by an adapter whose options replace the file's."""
+        if extra := options.keys() - _OVERRIDES:
+            raise TypeError(f"with a policy, {min(extra)} belongs in the file")
+        if not options:
+            return self._current
+        adapted = functools.lru_cache(1)(lambda _: Bound(self, options))
+        adapted(self._bound)
+        return lambda: adapted(self._current())
+
+
+class Bound(Rules):
+    """One version of a policy. Each set of rules that match together gets a limiter; their state is shared by name."""
+
+    def __init__(self, policy: Policy, options: dict[str, Any]) -> None:
+        self.document = read = policy._document
+        self.style, self.preflight = (
+            check_style(options.get("headers", read.style)),
+            options.get("preflight", read.preflight),
+        )
+        self.clients = Clients(**{name: options.get(name, value) for name, value in read.addressing.items()})
+        self._policy, self._store = policy, policy._store
+        self._index = Index(read.rules)
+        self._plans = {plan for rule in read.rules for plan in rule.limits if plan}
+        self._groups = functools.lru_cache(4096)(self._group)
+
+    def charges(self, request: Request) -> list[Charge]:
+        if not (rules := self._index.matching(request)) or self.document.exempts(request):
+            return []
+        plan = ""
+        if self._plans and (plans := self.document.plans):
+            plan = plans.of(request)
+            plan = plan if plan in self._plans or plans.names else plans.default
+        charges = []
+        for terms, members in self._groups(rules, plan):
+            keys, costs = {}, {}
+            for rule, names in members:
+                key, cost = rule.read_key(request), rule.cost(request)
+                for name in names:
+                    keys[name], costs[name] = key, cost
+            charges.append(Charge(terms, keys, costs))
+        return charges
+
+    def _group(self, rules: Sequence[Rule], plan: str) -> list[tuple[Terms, list[tuple[Rule, tuple[str, ...]]]]]:
+        """The enforced rules go together, as far as one call can hold them. Each shadow rule then goes alone."""
+        limits = {rule: rule.limits.get(plan, rule.limits[""]) for rule in rules}
+        groups: list[list[Rule]] = []
+        for rule in sorted((rule for rule in rules if limits[rule]), key=lambda rule: rule.shadow):
+            if not groups or rule.shadow or sum(len(limits[each]) for each in (*groups[-1], rule)) > MAX_LIMITS:
+                groups.append([])
+            groups[-1].append(rule)
+        return [(self.terms(group, plan), [(rule, tuple(limits[rule])) for rule in group]) for group in groups]
+
+    def terms(self, rules: Sequence[Rule], plan: str) -> Terms:
+        policy, shadow = self._policy, rules[0].shadow
+        limits = {rule: rule.limits.get(plan, rule.limits[""]) for rule in rules}
+        named = {name: algorithm for own in limits.values() for name, algorithm in own.items()}
+        limiter = Limiter(
+            named,
+            store=self._store,
+            name=self.document.name,
+            clock=policy._clock,
+            on_error="allow" if shadow and self.document.on_error != "local" else self.document.on_error,
+            observer=functools.partial(_report_shadow, policy._observer) if shadow else policy._observer,
+        )
+        if policy._salt:
+            limiter._bind(named, policy._salt)
+
+        def refund(status: int) -> dict[str, int] | None:
+            free = [rule for rule in rules if rule.statuses is not None and status not in rule.statuses]
+            return {name: 0 for rule in free for name in limits[rule]} or None
+
+        bans = {name: (rule.ban, tuple(limits[rule])) for rule in rules if rule.ban for name in limits[rule]}
+        return Terms(limiter, refund if any(rule.statuses is not None for rule in rules) else None, bans, shadow)
+
+
+def _report_shadow(observer: Observer | None, seen: Observation) -> None:
+    if not seen.decision:
+        log.info("the shadow rule %r would have refused a request", seen.decision.limit.partition("/")[0])
+    if observer:
+        observer(seen._replace(shadow=True))

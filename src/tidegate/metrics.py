@@ -1,0 +1,37 @@
+"""Prometheus metrics, through prometheus_client."""
+
+import functools
+from typing import Any
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
+
+from ._observer import Observation
+
+__all__ = ["Prometheus"]
+
+_LATENCIES = (0.00001, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1)
+
+
+class Prometheus:
+    """An observer. Make one, and give it to each limiter or policy. Labels hold only names that you chose."""
+
+    def __init__(self, registry: CollectorRegistry = REGISTRY) -> None:
+        def labelled(kind: Any, name: str, meaning: str, labels: list[str], **options: Any) -> Any:
+            return functools.cache(kind(name, meaning, ["limiter", *labels], registry=registry, **options).labels)
+
+        self._decisions = labelled(Counter, "tidegate_decisions", "Calls, by rule and outcome", ["rule", "outcome"])
+        self._degraded = labelled(Counter, "tidegate_degraded", "Calls that got no exact answer", ["rule"])
+        self._latency = labelled(Histogram, "tidegate_store_seconds", "Time in the store", [], buckets=_LATENCIES)
+
+    def __call__(self, seen: Observation) -> None:
+        name, decision = seen.limiter or "", seen.decision
+        outcome = "admitted" if decision else "shadowed" if seen.shadow else "refused"
+        # A policy's limits are called RULE/PERIOD.
+        rows = [
+            (call[0].name.partition("/")[0], row) for call, row in zip(decision._calls, decision._rows, strict=True)
+        ]
+        for rule in {rule for rule, row in rows if row[1] or outcome == "admitted"}:
+            self._decisions(name, rule, outcome).inc()
+        for rule in {rule for rule, row in rows if row[6]}:
+            self._degraded(name, rule).inc()
+        self._latency(name).observe(seen.latency)

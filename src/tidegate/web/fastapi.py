@@ -1,0 +1,78 @@
+"""A dependency that limits FastAPI routes."""
+
+import functools
+from typing import Any, Unpack
+
+from fastapi import FastAPI
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+
+from .._decision import Decision
+from .._http.guard import Guard, Options, Source
+from .._http.headers import Refusal, as_text
+from .._http.tab import KEY
+from .asgi import RateLimitMiddleware, _App, _flatten, _ScopeRequest
+
+__all__ = ["RateLimit", "install"]
+
+_RESPONSE = {
+    "description": "Too Many Requests",
+    "headers": {"Retry-After": {"description": "Seconds to wait", "schema": {"type": "integer"}}},
+    "content": {"application/problem+json": {"schema": {"type": "object"}}},
+}
+
+
+class _Refused(Exception):
+    def __init__(self, refusal: Refusal) -> None:
+        self.refusal = refusal
+
+
+class RateLimit:
+    """For `Depends`, on a route, a router or the application. Its value is the decision, or None if exempt."""
+
+    def __init__(self, limiter_or_policy: Source, **options: Unpack[Options]) -> None:
+        self._guard = Guard(limiter_or_policy, options)
+
+    async def __call__(self, connection: HTTPConnection) -> Decision | None:
+        if not (tab := connection.scope.get(KEY)) or _Refused not in connection.app.exception_handlers:
+            raise RuntimeError("RateLimit needs tidegate.web.fastapi.install(app)")
+        rules, before = self._guard.rules(), len(tab.charges)
+        request = _ScopeRequest(rules.clients, connection.scope, connection.app)
+        request.native = connection
+        if refusal := await self._guard.admit(rules, request, tab, False):
+            raise _Refused(refusal)
+        tab.keep_alive()
+        return tab.charges[-1].decision if len(tab.charges) > before else None
+
+
+class _Carrier(RateLimitMiddleware):
+    """Opens the tab and limits nothing: a dependency cannot reach every response, or see it end."""
+
+    def __init__(self, app: _App) -> None:
+        self.app, self._guard = app, None
+
+
+def install(app: FastAPI) -> None:
+    """Ready an application for `RateLimit`: its headers, its refusals, and the 429s in its OpenAPI."""
+    app.add_middleware(_Carrier)
+    app.add_exception_handler(_Refused, _respond)
+    app.openapi = functools.partial(_describe, app, app.openapi)  # type: ignore[method-assign]
+
+
+async def _respond(connection: HTTPConnection, error: Any) -> Response:
+    status, headers, body = error.refusal
+    return Response(body, status, dict(as_text(headers)))
+
+
+def _describe(app: FastAPI, describe: Any) -> dict[str, Any]:
+    schema: dict[str, Any] = describe()
+    for route in _flatten(app.routes):
+        if getattr(route, "methods", None) and _is_limited(getattr(route, "dependant", None)):
+            for method, operation in schema.get("paths", {}).get(route.path_format, {}).items():
+                if method.upper() in route.methods:
+                    operation.setdefault("responses", {}).setdefault("429", _RESPONSE)
+    return schema
+
+
+def _is_limited(dependant: Any) -> bool:
+    return bool(dependant) and (isinstance(dependant.call, RateLimit) or any(map(_is_limited, dependant.dependencies)))

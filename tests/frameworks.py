@@ -1,0 +1,140 @@
+"""One small application in each framework, and a client for it.
+
+`/users/ID` says what remains, `/status/CODE` answers with that status, `/boom` raises, and `/stream` calls `during`
+before each of three chunks.
+"""
+
+import asyncio
+import types
+from urllib.parse import unquote
+
+import django
+import fastapi
+import flask
+import httpx
+from django.conf import settings
+from django.core.asgi import get_asgi_application
+from django.core.wsgi import get_wsgi_application
+from django.http import HttpResponse, StreamingHttpResponse
+from django.urls import clear_url_caches, path
+from fastapi.responses import PlainTextResponse, StreamingResponse
+
+from tidegate.web import asgi, decision_of, wsgi
+from tidegate.web import django as for_django
+from tidegate.web import fastapi as for_fastapi
+from tidegate.web import flask as for_flask
+
+settings.configure(ALLOWED_HOSTS=["*"], SECRET_KEY="test", LOGGING_CONFIG=None)
+django.setup()
+
+
+def remaining(request):
+    decision = decision_of(request)
+    return "exempt" if decision is None else str(decision.remaining)
+
+
+def chunks(during):
+    for _ in range(3):
+        during()
+        yield b"chunk"
+
+
+async def chunks_async(during):
+    for chunk in chunks(during):
+        yield chunk
+
+
+def boom(*_, **__):
+    raise KeyError("boom")
+
+
+def fastapi_app(during, dependencies=()):
+    app, router = fastapi.FastAPI(), fastapi.APIRouter(dependencies=dependencies)
+
+    @router.api_route("/users/{id}", methods=["GET", "OPTIONS"])
+    def user(request: fastapi.Request):
+        return PlainTextResponse(remaining(request))
+
+    router.get("/status/{code}")(lambda code: PlainTextResponse("", int(code)))
+    router.get("/boom")(lambda: boom())
+    router.get("/stream")(lambda: StreamingResponse(chunks_async(during)))
+    app.include_router(router)
+    return app
+
+
+def flask_app(during, decorate=lambda view: view):
+    app = flask.Flask(__name__)
+    app.route("/users/<id>", endpoint="user", methods=["GET", "OPTIONS"])(decorate(lambda id: remaining(flask.request)))
+    app.route("/status/<int:code>", endpoint="status")(
+        decorate(lambda code: ("", 200) if code == 200 else flask.abort(code))
+    )
+    app.route("/boom")(decorate(boom))
+    app.route("/stream", endpoint="stream")(decorate(lambda: chunks(during)))
+    return app
+
+
+def django_routes(decorate, stream):
+    settings.ROOT_URLCONF = urls = types.ModuleType("urls")
+    urls.urlpatterns = [
+        path("users/<id>", decorate(lambda request, id: HttpResponse(remaining(request)))),
+        path("status/<int:code>", decorate(lambda request, code: HttpResponse(status=code))),
+        path("boom", decorate(boom)),
+        path("stream", decorate(lambda request: StreamingHttpResponse(stream()))),
+    ]
+    clear_url_caches()
+
+
+def as_async(decorate):
+    def decorate_async(view):
+        async def view_async(*args, **kwargs):
+            return view(*args, **kwargs)
+
+        return decorate(view_async)
+
+    return decorate_async
+
+
+def asgi_client(app):
+    async def ask(path, peer, method, headers):
+        transport = httpx.ASGITransport(app, raise_app_exceptions=False, client=peer and (peer, 50000))
+        async with httpx.AsyncClient(transport=transport) as client:
+            return await client.request(method, "http://test" + path, headers=headers)
+
+    return lambda path="/users/1", peer="192.0.2.1", method="GET", headers=None: asyncio.run(
+        ask(path, peer, method, headers)
+    )
+
+
+def wsgi_client(app):
+    def ask(path="/users/1", peer="192.0.2.1", method="GET", headers=None):
+        def as_a_server_would(environ, start_response):
+            environ["PATH_INFO"] = unquote(path.partition("?")[0], "latin-1")
+            for name, value in httpx.Headers(headers, encoding="latin-1").items():
+                environ["HTTP_" + name.upper().replace("-", "_")] = value
+            return app(environ, start_response)
+
+        with httpx.Client(transport=httpx.WSGITransport(as_a_server_would, remote_addr=peer or "")) as client:
+            return client.request(method, "http://test" + path)
+
+    return ask
+
+
+def build(kind, source, during=bool, **options):
+    match kind:
+        case "asgi":
+            return asgi_client(asgi.RateLimitMiddleware(fastapi_app(during), source, **options))
+        case "wsgi":
+            return wsgi_client(wsgi.RateLimitMiddleware(flask_app(during), source, **options))
+        case "fastapi":
+            app = fastapi_app(during, [fastapi.Depends(for_fastapi.RateLimit(source, **options))])
+            for_fastapi.install(app)
+            return asgi_client(app)
+        case "flask" | "flask-async":
+            decorate = for_flask.rate_limit(source, **options)
+            return wsgi_client(flask_app(during, decorate if kind == "flask" else as_async(decorate)))
+        case "django":
+            django_routes(for_django.rate_limit(source, **options), lambda: chunks(during))
+            return wsgi_client(get_wsgi_application())
+        case "django-async":
+            django_routes(as_async(for_django.rate_limit(source, **options)), lambda: chunks_async(during))
+            return asgi_client(get_asgi_application())

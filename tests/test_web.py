@@ -1,0 +1,220 @@
+"""What holds in every framework."""
+
+import functools
+import time
+
+import frameworks
+import pytest
+from servers import free_port
+
+from tidegate import Concurrent, LeakyBucket, Limiter, TokenBucket, web
+
+KINDS = ["asgi", "wsgi", "fastapi", "flask", "flask-async", "django", "django-async"]
+
+
+@pytest.fixture(params=KINDS)
+def build(request):
+    return functools.partial(frameworks.build, request.param)
+
+
+@pytest.fixture
+def two(clock):
+    return Limiter("2/minute", clock=clock)
+
+
+def statuses(responses):
+    return [response.status_code for response in responses]
+
+
+def test_admissions_and_a_refusal(build, two, clock):
+    get = build(two)
+    first = get()
+    assert (first.text, first.headers["x-ratelimit-limit"], first.headers["x-ratelimit-remaining"]) == ("1", "2", "1")
+    assert get("/users/2").text == "0"
+    clock.advance(58.6)
+    refused = get()
+    assert (refused.status_code, refused.headers["retry-after"], refused.headers["x-ratelimit-reset"]) == (
+        429,
+        "2",
+        "2",
+    )
+    assert (refused.headers["content-type"], refused.json()["violated-policies"]) == (
+        "application/problem+json",
+        ["minute"],
+    )
+    assert get(peer="192.0.2.2").text == "1"
+
+
+def test_options(build, two):
+    get = build(
+        two,
+        key=lambda request: request.header("X-Team"),
+        cost=lambda request: 2,
+        exempt=lambda request: request.path == "/users/admin",
+        refusal=lambda request, decision: ("text/plain", f"{request.method} in {decision.retry_after:g}"),
+        headers="none",
+    )
+    teams = [{"X-Team": "a"}, {"X-Team": "a"}, {"X-Team": "192.0.2.1"}, None, None]
+    assert [get(headers=team).text for team in teams] == ["0", "GET in 60", "0", "0", "GET in 60"]
+    assert get("/users/admin").text == "exempt"
+    assert "x-ratelimit-limit" not in get().headers
+
+
+def test_a_limiter_chosen_for_each_request(build):
+    plans = {"free": Limiter("1/hour"), "pro": Limiter("9/hour")}
+    get = build(lambda request: plans.get(request.header("X-Plan")))
+    assert [get(headers={"X-Plan": plan}).text for plan in ("free", "pro", "staff")] == ["0", "8", "exempt"]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "wsgi"])
+def test_a_route_is_its_template(kind, two):
+    get = frameworks.build(kind, two, key=("ip", "route"))
+    assert statuses(map(get, ["/users/1", "/users/2", "/users/3", "/status/200"])) == [200, 200, 429, 200]
+
+
+def test_only_failures_count(build, two):
+    get = build(two, charge_if=lambda status: status == 401)
+    paths = ["/status/200"] * 3 + ["/boom"] + ["/status/401"] * 2 + ["/status/200"]
+    assert statuses(map(get, paths)) == [200, 200, 200, 500, 401, 401, 429]
+
+
+def test_a_preflight_is_free_unless_asked(build, two):
+    preflight = {"Origin": "https://example.com", "Access-Control-Request-Method": "GET"}
+    assert build(two)(method="OPTIONS", headers=preflight).text == "exempt"
+    assert build(two)(method="OPTIONS").text == "1"
+    assert build(two, preflight=True)(method="OPTIONS", headers=preflight).text == "0"
+
+
+def test_a_leaky_bucket_holds_the_request(build, clock):
+    get = build(Limiter(LeakyBucket("1/s", capacity=5), clock=clock))
+    assert [get().status_code and clock.now for _ in range(3)] == [0, 1, 2]
+
+
+def test_a_lease_lasts_as_long_as_the_response(build):
+    limiter, room = Limiter(Concurrent(1)), []
+    get = build(limiter, during=lambda: room.append(limiter.peek("192.0.2.1").remaining))
+    assert statuses(map(get, ["/stream", "/boom", "/users/1", "/stream"])) == [200, 500, 200, 200]
+    assert room == [0] * 6
+    limiter.hit("192.0.2.1")
+    assert get().headers["retry-after"] == "1"
+
+
+@pytest.mark.parametrize("kind", ["wsgi", "flask", "django", "django-async"])
+def test_a_long_stream_renews_its_lease(kind, clock, monkeypatch):
+    limiter, room = Limiter(Concurrent(1, lease=30), clock=clock), []
+    monkeypatch.setattr("tidegate._http.tab.time", type(time)("time"))
+    monkeypatch.setattr("tidegate._http.tab.time.monotonic", lambda: clock.now, raising=False)
+
+    def during():
+        clock.advance(20)
+        room.append(limiter.peek("192.0.2.1").remaining)
+
+    frameworks.build(kind, limiter, during=during)("/stream")
+    assert room == [0, 0, 0]
+
+
+@pytest.mark.parametrize(("on_error", "status"), [("deny", 503), ("allow", 200), ("local", 200)])
+def test_an_outage(build, on_error, status):
+    limiter = Limiter("5/s", store=f"redis://127.0.0.1:{free_port()}", name="n", on_error=on_error)
+    assert build(limiter)().status_code == status
+
+
+def test_nothing_a_client_sends_is_an_error_or_is_echoed(build):
+    limiter = Limiter({"a": "99/s", "b": "99/s", "c": "99/s"})
+    keys = {"a": "header:X-Key", "b": lambda request: request.header("X-Key"), "c": ("ip", "path", "host", "user")}
+    get = build(limiter, key=keys, cost="header:X-Cost", trusted_proxies=["192.0.2.1"], headers="draft-12")
+    for junk in [
+        b"",
+        b"\xff\xfe",
+        b"%s{}\"'<b>",
+        b"x" * 70_000,
+        b"-5",
+        b"\xb2",
+        b"[",
+        b"[]:",
+        b"," * 9999,
+        b"::1%\x7f",
+    ]:
+        response = get("/users/%ff%00", headers=dict.fromkeys(["X-Key", "X-Cost", "X-Forwarded-For"], junk))
+        assert response.status_code == 200 and "<b>" not in str(response.headers)
+    huge = get(headers={"X-Cost": "9" * 5000})
+    assert huge.status_code == 429 and "retry-after" not in huge.headers
+
+
+@pytest.mark.parametrize(
+    ("peer", "forwarded", "key"),
+    [
+        ("192.0.2.1", ["203.0.113.9"], "192.0.2.1"),
+        ("10.0.0.1", ["198.51.100.1, 203.0.113.7:51234"], "203.0.113.7"),
+        ("10.0.0.1", ["198.51.100.1", "203.0.113.7,10.0.0.2"], "203.0.113.7"),
+        ("::ffff:10.0.0.1", ["[::ffff:203.0.113.7]:80"], "203.0.113.7"),
+        ("10.0.0.1", ["203.0.113.7, nonsense, 10.0.0.2"], "10.0.0.2"),
+        ("10.0.0.1", [], "10.0.0.1"),
+        ("2001:db8:0:7:aaaa::1%eth0", [], "2001:db8:0:7::/64"),
+        (None, ["203.0.113.7"], "unknown"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["asgi", "wsgi"])
+def test_the_clients_address(kind, two, peer, forwarded, key):
+    get = frameworks.build(kind, two, trusted_proxies=["10.0.0.0/8"])
+    get(peer=peer, headers=[("X-Forwarded-For", line) for line in forwarded])
+    assert two.peek(key).remaining == 1
+
+
+def test_the_forwarded_header_behind_a_unix_socket(two):
+    get = frameworks.build("asgi", two, trusted_proxies=["unix"], forwarded_header="Forwarded", ipv6_prefix=48)
+    get(peer=None, headers={"Forwarded": 'for="192.0.2.9, proto=https;For="[2001:db8:1:2::9]:443"'})
+    assert two.peek("2001:db8:1::/48").remaining == 1
+
+
+def test_an_api_key_is_not_stored_and_repeating_its_header_gives_no_new_budget(server):
+    get = frameworks.build("asgi", Limiter("2/hour", store=f"{server.url}?timeout=20", name="n"), key="header:X-Key")
+    assert statuses(get(headers={"X-Key": "secret"}) for _ in range(3)) == [200, 200, 429]
+    assert statuses(get(headers=[("X-Key", "secret"), ("X-Key", junk)]) for junk in "abc") == [200, 200, 429]
+    assert b"secret" not in b"".join(server("KEYS", "*"))
+
+
+@pytest.mark.parametrize(
+    ("style", "state"),
+    [
+        ("draft-11", '"burst";r=0;t=1, "d%22%c3%a9";r=4998;t=1, "calls";r=3'),
+        ("draft-12", '"burst";a=0;w=1;c=1, "d%22%c3%a9";a=4998;w=1;c=1, "calls";a=3;c=1'),
+    ],
+)
+def test_the_ietf_headers(clock, style, state):
+    limits = {"burst": TokenBucket("1/s", burst=2), 'd"é': "5000/day", "calls": Concurrent(3)}
+    get = frameworks.build("asgi", Limiter(limits, clock=clock), headers=style)
+    headers = [get() for _ in range(3)][-1].headers
+    assert (
+        headers["ratelimit-policy"]
+        == '"burst";q=2;w=2, "d%22%c3%a9";q=5000;w=86400, "calls";q=3;qu="concurrent-requests"'
+    )
+    assert headers["ratelimit"] == state
+
+
+def test_one_switch_turns_limiting_off_and_one_call_resets_it(build, sqlite_url):
+    get = build(Limiter("1/hour", store=sqlite_url, name="n"))
+    assert statuses([get(), get()]) == [200, 429]
+    web.set_enabled(False)
+    try:
+        assert get().text == "exempt"
+    finally:
+        web.set_enabled(True)
+    web.reset_all()
+    assert statuses([get(), get()]) == [200, 429]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"key": "address"}, "a key is"),
+        ({"key": {"hour": "ip"}}, "exactly the limits"),
+        ({"cost": -1}, "the cost"),
+        ({"headers": "ietf"}, "draft-11"),
+        ({"trusted_proxies": ["proxy.example"]}, "not an address"),
+        ({"trusted_proxy": []}, "no option 'trusted_proxy'"),
+    ],
+)
+def test_bad_options_fail_at_construction(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        frameworks.build("asgi", "1/s", **options)

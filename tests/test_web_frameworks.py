@@ -1,0 +1,175 @@
+"""What is particular to one framework or server."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
+
+import aiohttp
+import fastapi
+import flask
+import frameworks
+import httpx
+import pytest
+import uvicorn
+from django.http import HttpResponse
+from django.test import RequestFactory
+from django.utils.decorators import method_decorator
+from django.views import View
+from fastapi.middleware.cors import CORSMiddleware
+from servers import Program, free_port
+from test_acquire import settled
+
+from tidegate import Concurrent, Decision, Limiter
+from tidegate.web import asgi, django, wsgi
+from tidegate.web.fastapi import RateLimit, install
+from tidegate.web.flask import rate_limit
+
+
+def test_an_application_limit_and_a_route_limit_are_each_charged_once():
+    site, route = Limiter("9/hour"), Limiter("2/hour")
+    app = frameworks.fastapi_app(bool, [fastapi.Depends(RateLimit(each)) for each in (site, route)])
+    app.add_middleware(asgi.RateLimitMiddleware, site)
+    install(app)
+    inner = frameworks.flask_app(bool, lambda view: rate_limit(site)(rate_limit(route)(view)))
+    for get in (frameworks.asgi_client(app), frameworks.wsgi_client(wsgi.RateLimitMiddleware(inner, site))):
+        site.reset("192.0.2.1"), route.reset("192.0.2.1")
+        responses = [get() for _ in range(3)]
+        assert [each.headers.get_list("x-ratelimit-remaining") for each in responses] == [["1"], ["0"], ["0"]]
+        assert (responses[-1].status_code, site.peek("192.0.2.1").remaining) == (429, 6)
+
+
+def test_handlers_of_the_same_name_have_separate_budgets():
+    app = flask.Flask(__name__)
+    for name in ("shop", "blog"):
+        module = flask.Blueprint(name, name)
+
+        @module.route("/index")
+        @rate_limit("1/hour")
+        def index():
+            return ""
+
+        app.register_blueprint(module, url_prefix=f"/{name}")
+    get = frameworks.wsgi_client(app)
+    assert [get(f"/{name}/index").status_code for name in ("shop", "blog", "shop")] == [200, 200, 429]
+
+
+def test_django_classes_and_users():
+    @method_decorator(django.rate_limit("1/hour", key="user"), name="dispatch")
+    class Page(View):
+        def get(self, request):
+            return HttpResponse()
+
+    def status(pk):
+        request = RequestFactory().get("/")
+        request.user = type("User", (), {"pk": pk, "is_authenticated": pk is not None})
+        return Page.as_view()(request).status_code
+
+    assert list(map(status, [1, 2, None, 1, None])) == [200, 200, 200, 429, 429]
+
+
+def test_the_fastapi_dependency_gives_the_decision_and_is_in_the_openapi():
+    app, router = fastapi.FastAPI(), fastapi.APIRouter()
+
+    @router.get("/limited")
+    def limited(decision: Annotated[Decision, fastapi.Depends(RateLimit("5/hour"))]):
+        return decision.remaining
+
+    router.post("/limited")(lambda: None)
+    app.include_router(router, prefix="/v1")
+    install(app)
+    operations = app.openapi()["paths"]["/v1/limited"]
+    assert {method: "429" in each["responses"] for method, each in operations.items()} == {"get": True, "post": False}
+    assert frameworks.asgi_client(app)("/v1/limited").json() == 4
+
+
+def test_with_cors_outside_a_page_can_read_the_429():
+    app = frameworks.fastapi_app(bool)
+    app.add_middleware(asgi.RateLimitMiddleware, "0/s")
+    app.add_middleware(CORSMiddleware, allow_origins=["*"], expose_headers=["Retry-After"])
+    response = frameworks.asgi_client(app)(headers={"Origin": "https://example.com"})
+    assert (response.status_code, response.headers["access-control-allow-origin"]) == (429, "*")
+
+
+@contextlib.asynccontextmanager
+async def served(app):
+    server = uvicorn.Server(uvicorn.Config(app, port=free_port(), log_config=None, lifespan="on"))
+    running = asyncio.ensure_future(server.serve())
+    await settled(lambda: server.started)
+    try:
+        async with aiohttp.ClientSession(f"http://127.0.0.1:{server.config.port}") as session:
+            yield session
+    finally:
+        server.should_exit = True
+        await running
+
+
+@pytest.mark.parametrize("way", ["middleware", "dependency"])
+def test_websockets_streams_and_lifespan_under_uvicorn(way, monkeypatch):
+    limiter, events, renewals = Limiter(Concurrent(1)), [], []
+    monkeypatch.setattr("tidegate._http.tab.SECOND", 10**9)  # So that renewals are due every 20 ms.
+    renew = Limiter.renew_async
+    monkeypatch.setattr(Limiter, "renew_async", lambda *arguments: renewals.append(1) or renew(*arguments))
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app):
+        yield events.append("started")
+
+    dependencies = [fastapi.Depends(RateLimit(limiter))] if way == "dependency" else []
+    app = fastapi.FastAPI(lifespan=lifespan, dependencies=dependencies)
+    install(app) if dependencies else app.add_middleware(asgi.RateLimitMiddleware, limiter)
+
+    @app.websocket("/socket")
+    async def socket(connection: fastapi.WebSocket):
+        await connection.accept()
+        await connection.receive()
+
+    @app.get("/forever")
+    def forever():
+        async def body():
+            while True:
+                yield await asyncio.sleep(0.01, b"tick")
+
+        return fastapi.responses.StreamingResponse(body())
+
+    async def main():
+        async with served(app) as session:
+            async with session.ws_connect("/socket"):
+                with pytest.raises(aiohttp.WSServerHandshakeError, match="429"):
+                    await session.ws_connect("/socket")
+                await settled(lambda: len(renewals) > 1)
+            await settled(lambda: limiter.peek("127.0.0.1"))
+            async with session.get("/forever") as response:
+                assert await response.content.read(4) == b"tick" and not limiter.peek("127.0.0.1")
+            await settled(lambda: limiter.peek("127.0.0.1"))
+
+    asyncio.run(main())
+    assert events == ["started"]
+
+
+UVICORN = ["uvicorn", "apps:asgi_app", "--port", "PORT", "--workers", 4, "--lifespan", "off"]
+GUNICORN = ["gunicorn", "apps:wsgi_app", "--bind", "127.0.0.1:PORT", "-w", 4]
+
+
+def storm(url, count, **options):
+    with httpx.Client(headers={"Connection": "close"}, timeout=30) as client, ThreadPoolExecutor(16) as pool:
+        return Counter(pool.map(lambda _: client.get(url, **options).status_code, range(count)))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "command", [UVICORN, GUNICORN, [*GUNICORN, "--preload"]], ids=["uvicorn", "gunicorn", "preload"]
+)
+def test_four_workers_admit_exactly_the_limit(command, shm_url):
+    with Program(*command, STORE=f"{shm_url}?size=1MB&timeout=20") as server:
+        server.wait_for_workers(4)
+        assert storm(server.url, 600) == {200: 100, 429: 500}
+        assert "multiplies" not in server.log
+
+
+@pytest.mark.parametrize("command", [UVICORN, GUNICORN], ids=["uvicorn", "gunicorn"])
+def test_workers_on_a_memory_store_are_warned(command):
+    with Program(*command, STORE="memory://") as server:
+        storm(server.url, 40)
+        assert 1 <= server.log.count('store="shm://NAME"') <= 4
