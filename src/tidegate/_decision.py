@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ._numbers import MAX_COUNT, to_seconds
+from ._numbers import MAX_COUNT, NEVER, SECOND, to_seconds
 
 if TYPE_CHECKING:
     from ._engine import Call, Row
@@ -101,6 +101,16 @@ class Decision:
                 )
             }
         )
+
+    @property
+    def _figures(self) -> tuple[bytes, ...]:
+        """For headers: the binding limit's capacity, what remains and, unless never, the seconds until that changes."""
+        if not (rows := self._rows):
+            return ()
+        place = min(range(len(rows)), key=lambda place: (-rows[place][1], rows[place][0]))
+        wait = rows[place][1] or rows[place][2]
+        figures = b"%d" % self._calls[place][0].capacity, b"%d" % rows[place][0], b"%d" % -(-wait // SECOND)
+        return figures if wait < NEVER else figures[:2]
 
     def _longest(self, column: int) -> int:
         return max([row[column] for row in self._rows], default=0)

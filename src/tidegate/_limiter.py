@@ -75,9 +75,9 @@ class Limiter(Front):
         """With a salt, the limiter starts from no usage and leaves the stored state alone."""
         scope = (self._name or os.urandom(12).hex()) + salt
         self._limits = tuple(Limit(scope, *entry) for entry in named.items())
-        gate = self._store._gate(self._limits, self._clock)
-        self._is_remote = self._store._shared and not gate
-        self._gate = None if self._observer else gate
+        self._direct = self._store._gate(self._limits, self._clock)
+        self._is_remote = self._store._shared and not self._direct
+        self._gate = None if self._observer else self._direct  # With it, C answers before these methods run.
         self._has_queue = any(limit.undelayed for limit in self._limits)
         # While nobody waits, `acquire` is a `hit`, unless there is a slot to wait for.
         self._shortcut = None if self._has_queue else self._gate
@@ -93,9 +93,10 @@ class Limiter(Front):
 
     def hit(self, key: Keys = "", cost: Costs = 1) -> Decision:
         """Decide now, and charge the cost if the call is admitted."""
-        calls, flags = _calls.for_decision(self._limits, key, cost)
         start = perf_counter() if self._observer else 0
-        decision = Answer(self._limits, calls, self._visit(HIT, calls), flags | CHARGING)
+        if not self._direct or (decision := self._direct.decide(HIT, key, cost)) is None:
+            calls, flags = _calls.for_decision(self._limits, key, cost)
+            decision = Answer(self._limits, calls, self._visit(HIT, calls), flags | CHARGING)
         if self._observer:
             tell(self._observer, self._name, decision, perf_counter() - start)
         return decision
@@ -136,11 +137,10 @@ class Limiter(Front):
         finish(self._change(True, RESET, _calls.for_keys(self._limits, key)))
 
     async def hit_async(self, key: Keys = "", cost: Costs = 1) -> Decision:
-        if self._gate and (decision := self._gate.decide(HIT, key, cost)) is not None:
-            return decision
-        calls, flags = _calls.for_decision(self._limits, key, cost)
-        start = perf_counter()
-        decision = Answer(self._limits, calls, await self._visit_async(HIT, calls), flags | CHARGING)
+        start = perf_counter() if self._observer else 0
+        if not self._direct or (decision := self._direct.decide(HIT, key, cost)) is None:
+            calls, flags = _calls.for_decision(self._limits, key, cost)
+            decision = Answer(self._limits, calls, await self._visit_async(HIT, calls), flags | CHARGING)
         if self._observer:
             tell(self._observer, self._name, decision, perf_counter() - start)
         return decision

@@ -84,7 +84,7 @@ class Clients:
 
     def of(self, request: Request) -> Client:
         """Walks back through the proxies. It stops at an entry that makes no sense, keeping the one before."""
-        client = self.named(request._peer())
+        client = self.named(request._peer)
         if not client.is_proxy:
             return client
         # From the right, where nothing that the client wrote can reach, not even an unclosed quote.

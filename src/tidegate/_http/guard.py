@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypedDict
 
 from .._decision import Decision
@@ -62,18 +62,18 @@ class Guard:
             rules = _LimiterRules(source, **options)
             self.rules = lambda: rules
 
-    async def admit(self, rules: Rules, request: Request, tab: Tab, blocking: bool) -> Refusal | None:
-        """Charges the request, and holds it for any delay."""
-        if not (self.enabled and rules.covers(request)) or (self._exempt and self._exempt(request)):
-            return None
-        charges = rules.charges(request)
+    def admit(self, rules: Rules, request: Request, tab: Tab, blocking: bool) -> Coroutine[Any, Any, Charge | None]:
+        """Charges the request, and holds it for any delay. The result is the charge that was refused, if any."""
+        exempt = not (self.enabled and rules.covers(request)) or (self._exempt and self._exempt(request))
+        charges = [] if exempt else rules.charges(request)
         if self._unchecked and charges:
             self._unchecked = False
             _warn_of_workers(charges[0].terms.limiter, request)
         tab.style = tab.style or rules.style
-        if refused := await tab.pay(charges, blocking):
-            return refuse(refused, self._refusal and self._refusal(request, refused.decision))
-        return None
+        return tab.pay(charges, blocking)
+
+    def refusal(self, request: Request, refused: Charge) -> Refusal:
+        return refuse(refused, self._refusal and self._refusal(request, refused.decision))
 
 
 class _LimiterRules(Rules):

@@ -18,6 +18,7 @@ from .charges import Charge
 Style: TypeAlias = Literal["x-ratelimit", "draft-11", "draft-12", "none"]
 Headers: TypeAlias = list[tuple[bytes, bytes]]
 
+_NAMES = (b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset")
 _PROBLEMS = "https://iana.org/assignments/http-problem-types#"
 
 
@@ -42,18 +43,14 @@ def binding(charges: Sequence[Charge]) -> Charge:
 
 
 def limit_headers(style: str | None, charges: Sequence[Charge]) -> Headers:
-    if style != "x-ratelimit":
-        return [] if style == "none" else _draft(style == "draft-12", charges)
-    decision = (charges[0] if len(charges) == 1 else binding(charges)).decision
-    if not (rows := decision._rows):
+    if not charges or style == "none":
         return []
-    row = rows[0] if len(rows) == 1 else min(rows, key=lambda row: (-row[1], row[0]))
-    limits = decision._owner
-    limit = limits[rows.index(row)] if len(rows) == len(limits) else decision._calls[rows.index(row)][0]
-    headers = [(b"x-ratelimit-limit", b"%d" % limit.capacity), (b"x-ratelimit-remaining", b"%d" % row[0])]
-    if (wait := row[1] or row[2]) < NEVER:
-        headers.append((b"x-ratelimit-reset", b"%d" % -(-wait // SECOND)))
-    return headers
+    charge = charges[0] if len(charges) == 1 else binding(charges)
+    if charge.decision.degraded and is_outage(charge):
+        return []
+    if style == "x-ratelimit":
+        return [*zip(_NAMES, charge.decision._figures)]  # noqa: B905 (a limit that never resets has no third)
+    return _draft(style == "draft-12", charges)
 
 
 def _draft(twelve: bool, charges: Sequence[Charge]) -> Headers:

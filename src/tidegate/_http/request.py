@@ -14,10 +14,11 @@ from .addresses import Client, Clients
 class Request:
     """What a key, cost or exemption function gets. `native` is the framework's own request, scope or environ."""
 
-    __slots__ = ("_clients", "_found", "_source", "method", "native")
+    __slots__ = ("_clients", "_found", "_peer", "_source", "method", "native")
     method: str
     native: Any
     _source: Any
+    _peer: str  # "" if there is none.
     _clients: Clients
     _found: Client | None
 
@@ -54,9 +55,6 @@ class Request:
         self._found = self._found or self._clients.of(self)
         return self._found
 
-    def _peer(self) -> str:
-        raise NotImplementedError
-
     def _path(self) -> str:
         """Decoded once, and otherwise as it came."""
         raise NotImplementedError
@@ -79,17 +77,14 @@ class Request:
 class PlainRequest(Request):
     """A request that is only described: by a gateway, or in a log. `target` may hold escapes and a query."""
 
-    __slots__ = ("_headers", "_peer_name")
+    __slots__ = ("_headers",)
 
     def __init__(self, clients: Clients, peer: str, method: str, target: str, headers: Mapping[str, str]) -> None:
         self._clients, self._found, self.native = clients, None, None
-        self._peer_name, self.method, self._source, self._headers = peer, method.upper(), target, headers
+        self._peer, self.method, self._source, self._headers = peer, method.upper(), target, headers
 
     def header(self, name: str) -> str | None:
         return self._headers.get(name.lower())
-
-    def _peer(self) -> str:
-        return self._peer_name
 
     def _path(self) -> str:
         target: str = self._source
@@ -104,6 +99,7 @@ class EnvironRequest(Request):
     def __init__(self, clients: Clients, environ: Mapping[str, Any], native: object) -> None:
         self._clients, self._found, self._source, self.native = clients, None, environ, native
         self.method = environ.get("REQUEST_METHOD", "GET").upper()
+        self._peer = (environ.get("REMOTE_ADDR") or "").removeprefix("<local>")  # Werkzeug's word for a Unix socket.
 
     def header(self, name: str) -> str | None:
         name = name.upper().replace("-", "_")
@@ -113,10 +109,6 @@ class EnvironRequest(Request):
     @property
     def user(self) -> str | None:
         return self._source.get("REMOTE_USER") or None
-
-    def _peer(self) -> str:
-        peer: str = self._source.get("REMOTE_ADDR") or ""
-        return "" if peer == "<local>" else peer  # Werkzeug's word for a Unix socket.
 
     def _path(self) -> str:
         return self._mount() + self._text("PATH_INFO")

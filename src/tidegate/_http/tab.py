@@ -8,54 +8,52 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from .._engine import BLOCK, STOOD_IN
+from .._decision import Decision
+from .._engine import BLOCK, HIT, STOOD_IN
 from .._errors import StoreError
 from .._numbers import SECOND
 from .._pacing.waiters import TaskWaiter, ThreadWaiter, finish
 from .charges import Charge
-from .headers import Headers, is_outage, limit_headers
+from .headers import Headers, limit_headers
 
 KEY = "tidegate.tab"  # In a scope or an environ.
 
 
 class Tab:
-    # Class attributes, since most requests never set them.
-    style: str | None = None
-    leases: tuple[Charge, ...] = ()
-    refundable: tuple[Charge, ...] = ()
-    _renew_at = _renew_every = 0.0
-    _keeper: asyncio.Task[None] | None = None
+    __slots__ = ("_keeper", "_renew_at", "_renew_every", "charges", "leases", "refundable", "style")
 
     def __init__(self) -> None:
         self.charges: list[Charge] = []  # Those that are enforced.
+        self.style: str | None = None
+        self.leases: tuple[Charge, ...] = ()
+        self.refundable: tuple[Charge, ...] = ()
+        self._keeper: asyncio.Task[None] | None = None
+        self._renew_at = self._renew_every = 0.0
 
     async def pay(self, charges: list[Charge], blocking: bool, waiting: bool = True) -> Charge | None:
         """The charge that was refused, if any."""
         delay = 0.0
         for charge in charges:
-            limiter, refund, bans, shadow = charge.terms
-            if self.charges and any(old.terms.limiter is limiter and old.key == charge.key for old in self.charges):
+            terms = charge.terms
+            limiter = terms.limiter
+            if self.charges and self._has_paid(charge):
                 continue
-            if blocking or not limiter._store._shared:
-                decision = limiter.hit(charge.key, charge.cost)
-            elif limiter._has_leases:
-                decision = await self._hit_surely(charge)
-            else:
-                decision = await limiter.hit_async(charge.key, charge.cost)
+            if not limiter._gate or (decision := limiter._gate.decide(HIT, charge.key, charge.cost)) is None:
+                decision = limiter.hit(charge.key, charge.cost) if blocking else await self._hit_async(charge)
             charge.decision = decision
-            if not shadow:
+            if not terms.shadow:
                 self.charges.append(charge)
             if not decision:
-                if bans:
+                if terms.bans:
                     await _ban(charge, blocking)
-                if shadow:
+                if terms.shadow:
                     continue
                 return charge
-            if refund:
+            if terms.refund:
                 self.refundable += (charge,)
             if limiter._has_leases:
                 self._add_lease(charge)
-            if limiter._has_queue and not shadow and (later := decision.delay) > delay:
+            if limiter._has_queue and not terms.shadow and (later := decision.delay) > delay:
                 delay, clock = later, limiter._clock
         if delay and waiting:
             waiter = (ThreadWaiter if blocking else TaskWaiter)(clock, delay)
@@ -63,9 +61,15 @@ class Tab:
                 await waiter.pause(waiter.deadline)
         return None
 
-    async def _hit_surely(self, charge: Charge) -> Any:
+    def _has_paid(self, charge: Charge) -> bool:
+        return any(old.terms.limiter is charge.terms.limiter and old.key == charge.key for old in self.charges)
+
+    async def _hit_async(self, charge: Charge) -> Decision:
         """If the request is cancelled while the store answers, its lease is still noted, and so released."""
-        asking = asyncio.ensure_future(charge.terms.limiter.hit_async(charge.key, charge.cost))
+        limiter = charge.terms.limiter
+        if not (limiter._has_leases and limiter._is_remote):
+            return await limiter.hit_async(charge.key, charge.cost)
+        asking = asyncio.ensure_future(limiter.hit_async(charge.key, charge.cost))
         try:
             return await asyncio.shield(asking)
         except asyncio.CancelledError:
@@ -80,10 +84,7 @@ class Tab:
         self._renew_at = time.monotonic() + self._renew_every
 
     def headers(self) -> Headers:
-        charges = self.charges
-        if not charges or (charges[-1].decision.degraded and is_outage(charges[-1])):
-            return []
-        return limit_headers(self.style, charges)
+        return limit_headers(self.style, self.charges)
 
     async def settle(self, status: int, blocking: bool) -> None:
         charges, self.refundable = self.refundable, ()

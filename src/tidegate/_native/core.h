@@ -64,6 +64,7 @@ extern PyObject *empty_key, *now_name, *number_name;
 Table *table_new(Id seed, size_t packed_below);
 bool read_limit(const Table *table, PyObject *source, Limit *limit);
 bool read_manual_clock(PyObject *clock, int64_t *now, uint32_t *number);
+PyObject *tuple_of(const int64_t *numbers, Py_ssize_t count, PyObject *(*convert)(int64_t));
 PyObject *rows_to_python(const Row *rows, Py_ssize_t count);
 
 /* keys.c */

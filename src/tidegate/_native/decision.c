@@ -42,6 +42,28 @@ static PyObject *get_degraded(PyObject *self, void *Py_UNUSED(closure))
     return PyBool_FromLong(degraded);
 }
 
+static PyObject *digits(int64_t number)
+{
+    char text[20], *first = text + sizeof text;
+    do
+        *--first = (char)('0' + number % 10);
+    while (number /= 10);
+    return PyBytes_FromStringAndSize(first, text + sizeof text - first);
+}
+
+static PyObject *get_figures(PyObject *self, void *Py_UNUSED(closure))
+{
+    const Row *rows = ((Decision *)self)->rows, *binding = rows;
+    if (!Py_SIZE(self))
+        return PyTuple_New(0);
+    for (const Row *row = rows + 1; row < rows + Py_SIZE(self); row++)
+        if (row->wait > binding->wait || (row->wait == binding->wait && row->remaining < binding->remaining))
+            binding = row;
+    int64_t wait = binding->wait ? binding->wait : binding->reset;
+    const int64_t numbers[] = {binding->limit->capacity, binding->remaining, (wait + 999999) / 1000000};
+    return tuple_of(numbers, wait < NEVER ? 3 : 2, digits);
+}
+
 static PyObject *get_owner(PyObject *self, void *Py_UNUSED(closure))
 {
     return Py_NewRef(((Decision *)self)->gate->owner);
@@ -113,6 +135,7 @@ static PyGetSetDef getters[] = {
     {"reset_after", get_longest, NULL, NULL, (void *)offsetof(Row, reset)},
     {"delay", get_delay, NULL, NULL, (void *)offsetof(Row, delay)},
     {"degraded", get_degraded, NULL, NULL, NULL},
+    {"_figures", get_figures, NULL, NULL, NULL},
     {"_owner", get_owner, NULL, NULL, NULL},
     {"_rows", get_rows, NULL, NULL, NULL},
     {"_calls", get_calls, NULL, NULL, NULL},

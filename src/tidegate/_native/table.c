@@ -62,14 +62,32 @@ bool read_manual_clock(PyObject *clock, int64_t *now, uint32_t *number)
     return read_number(clock, now_name, now);
 }
 
+PyObject *tuple_of(const int64_t *numbers, Py_ssize_t count, PyObject *(*convert)(int64_t))
+{
+    PyObject *tuple = PyTuple_New(count);
+    for (Py_ssize_t i = 0; tuple && i < count; i++) {
+        PyObject *item = convert(numbers[i]);
+        if (item)
+            PyTuple_SET_ITEM(tuple, i, item);
+        else
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+static PyObject *integer(int64_t number) { return PyLong_FromLongLong(number); }
+
+static PyObject *row_to_python(const Row *row)
+{
+    const int64_t numbers[] = {row->remaining, row->wait, row->reset, row->delay, row->mark, row->life, row->degraded};
+    return tuple_of(numbers, 7, integer);
+}
+
 PyObject *rows_to_python(const Row *rows, Py_ssize_t count)
 {
     PyObject *list = PyList_New(count);
     for (Py_ssize_t i = 0; list && i < count; i++) {
-        const Row *row = &rows[i];
-        PyObject *tuple = Py_BuildValue("LLLLLIi", (long long)row->remaining, (long long)row->wait,
-                                        (long long)row->reset, (long long)row->delay, (long long)row->mark,
-                                        (unsigned)row->life, (int)row->degraded);
+        PyObject *tuple = row_to_python(&rows[i]);
         if (tuple)
             PyList_SET_ITEM(list, i, tuple);
         else

@@ -55,8 +55,9 @@ class RateLimitMiddleware:
         try:
             if guard := self._guard:
                 rules = guard.rules()
-                if refusal := await guard.admit(rules, _ScopeRequest(rules.clients, scope, self.app), tab, False):
-                    return await _refuse(refusal, scope, receive, send if outer else send_with_headers)
+                request = _ScopeRequest(rules.clients, scope, self.app)
+                if refused := await guard.admit(rules, request, tab, False):
+                    return await _refuse(guard.refusal(request, refused), scope, send if outer else send_with_headers)
                 if tab.leases:
                     tab.keep_alive()
             await (self.app(scope, receive, send) if outer else self.app(scope, receive_until_gone, send_with_headers))
@@ -69,7 +70,7 @@ class RateLimitMiddleware:
                     await tab.settle(500, False)
 
 
-async def _refuse(refusal: Refusal, scope: _Message, receive: _Receive, send: _Send) -> None:
+async def _refuse(refusal: Refusal, scope: _Message, send: _Send) -> None:
     if scope["type"] == "websocket" and "websocket.http.response" not in (scope.get("extensions") or ()):
         return await send({"type": "websocket.close", "code": 1008})
     kind = "websocket.http.response" if scope["type"] == "websocket" else "http.response"
@@ -85,7 +86,8 @@ class _ScopeRequest(Request):
         self._found = None
         self._source = self.native = scope
         self._app = app
-        self.method = scope.get("method", "GET").upper()
+        self.method = scope.get("method", "GET")
+        self._peer = client[0] or "" if (client := scope.get("client")) else ""
 
     def header(self, name: str) -> str | None:
         wanted = name.lower().encode()
@@ -105,10 +107,6 @@ class _ScopeRequest(Request):
         while not hasattr(app, "routes") and hasattr(app, "app"):
             app = app.app
         return _template(getattr(app, "routes", ()), self._path().removeprefix(self._mount()), self.method)
-
-    def _peer(self) -> str:
-        client = self._source.get("client")
-        return client[0] or "" if client else ""
 
     def _path(self) -> str:
         path: str = self._source["path"]

@@ -54,7 +54,8 @@ def rate_limit(limiter_or_policy: Source, **options: Unpack[Options]) -> Callabl
         if wants_user and not blocking and hasattr(native, "auser"):
             request.account = await native.auser()
         try:
-            if refusal := await guard.admit(rules, request, tab, blocking):
+            if refused := await guard.admit(rules, request, tab, blocking):
+                refusal = guard.refusal(request, refused)
                 response = HttpResponse(refusal.body, status=refusal.status, headers=as_text(refusal.headers))
             else:
                 response = view(native, *args, **kwargs) if blocking else await view(native, *args, **kwargs)

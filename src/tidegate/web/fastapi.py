@@ -39,8 +39,8 @@ class RateLimit:
         rules, before = self._guard.rules(), len(tab.charges)
         request = _ScopeRequest(rules.clients, connection.scope, connection.app)
         request.native = connection
-        if refusal := await self._guard.admit(rules, request, tab, False):
-            raise _Refused(refusal)
+        if refused := await self._guard.admit(rules, request, tab, False):
+            raise _Refused(self._guard.refusal(request, refused))
         tab.keep_alive()
         return tab.charges[-1].decision if len(tab.charges) > before else None
 

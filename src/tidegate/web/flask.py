@@ -45,7 +45,8 @@ def rate_limit(limiter_or_policy: Source, **options: Unpack[Options]) -> Callabl
                 flask.after_this_request(functools.partial(_conclude, environ[KEY]))
             try:
                 request = _FlaskRequest(rules.clients, environ, flask.request)
-                if refusal := finish(guard.admit(rules, request, environ[KEY], True)):
+                if refused := finish(guard.admit(rules, request, environ[KEY], True)):
+                    refusal = guard.refusal(request, refused)
                     return flask.Response(refusal.body, refusal.status, as_text(refusal.headers))
                 return flask.current_app.ensure_sync(view)(*args, **kwargs)
             except BaseException:

@@ -42,7 +42,9 @@ class RateLimitMiddleware:
 
     def _answer(self, environ: WSGIEnvironment, start_response: Any, tab: Tab) -> Iterable[bytes]:
         rules = self._guard.rules()
-        if refusal := finish(self._guard.admit(rules, EnvironRequest(rules.clients, environ, environ), tab, True)):
+        request = EnvironRequest(rules.clients, environ, environ)
+        if refused := finish(self._guard.admit(rules, request, tab, True)):
+            refusal = self._guard.refusal(request, refused)
             start_response(f"{refusal.status} {HTTPStatus(refusal.status).phrase}", as_text(refusal.headers))
             return [] if environ.get("REQUEST_METHOD") == "HEAD" else [refusal.body]
         return self.app(environ, start_response)
