@@ -1,5 +1,6 @@
 """The algorithms, as values. Each states its worst case and the `Shape` in which a kernel runs it."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -205,6 +206,17 @@ class Concurrent(_Ledger):
 
     def _most_in(self, length: int) -> int:
         raise TypeError("Concurrent has no worst case: it admits as fast as calls end")
+
+
+# By their names in files and on the command line, each at its defaults.
+SIX: dict[str, Callable[[Rate], Algorithm]] = {
+    "token-bucket": TokenBucket,
+    "leaky-bucket": lambda rate: LeakyBucket(rate, capacity=max(1, rate.count)),
+    "fixed-window": FixedWindow,
+    "sliding-log": SlidingLog,
+    "sliding-counter": SlidingCounter,
+    "sliding-slots": SlidingSlots,
+}
 
 
 def strict(rate: Rate) -> Algorithm:

@@ -3,14 +3,16 @@
 import click
 
 from .._errors import StoreError
+from .._text import printable
+from .explain import explain
 from .pipe import pipe
 from .policies import check, inspect, reset, serve
-from .replay import replay
-from .terminal import printable
+from .replay import replay, suggest
 
 
 @click.group(
-    commands=[check, inspect, pipe, replay, reset, serve], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[check, explain, inspect, pipe, replay, reset, serve, suggest],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="tidegate")
 def tidegate() -> None:

@@ -15,7 +15,8 @@ from .._http.keys import stored_key
 from .._limiter import Limiter
 from .._policy import Policy, document
 from .._policy.fields import known
-from .terminal import printable, show_table
+from .._text import printable
+from .terminal import show_table
 
 _policy = click.argument("policy", type=click.Path(path_type=Path))
 _values = click.argument("values", metavar="[KEY]...", nargs=-1)
@@ -63,7 +64,7 @@ def _warnings(read: document.Document) -> Iterator[str]:
     if not read.clients.trusts_any:
         yield "trusted_proxies is empty, so under forward-auth every client has the gateway's address"
     for rule in read.rules:
-        if any(name.endswith("/concurrent") for limits in rule.limits.values() for name in limits):
+        if rule.has_leases:
             yield f"the rule {rule.name!r} cannot count calls in progress here, because this server sees none end"
         if rule.statuses is not None:
             yield f"the rule {rule.name!r} counts every status here, because this server sees no response"
@@ -119,7 +120,7 @@ def inspect(policy: Path, values: tuple[str, ...], rule: str | None, plan: str |
         [name, f"{each.remaining:,} of {each.capacity:,}", f"{each.retry_after:,.1f} s", f"{each.reset_after:,.1f} s"]
         for name, each in statuses.items()
     ]
-    show_table(["limit", "remaining", "retry after", "full again in"], rows)
+    show_table([["limit", "remaining", "retry after", "full again in"], *rows])
 
 
 @click.command()

@@ -1,32 +1,168 @@
+"""The commands that read logs. Their libraries are slow to load, so each is imported when it runs."""
+
+from __future__ import annotations
+
 import json
+import os
+from collections.abc import Callable
+from fractions import Fraction
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
+from .._algorithms import SIX, Algorithm, SlidingLog, strict
+from .._calendar import zone
 from .._rate import Rate
-from .._replay import run
-from .._replay.readers import Columns, read
+from .._replay.columns import Columns
+from .._replay.times import Times
+from .terminal import progress, say, show_table
+
+if TYPE_CHECKING:
+    from .._replay.report import Report
+    from .._replay.traffic import Advance, Traffic
+
+_LOG_OPTIONS = [
+    click.argument("files", metavar="FILE...", nargs=-1, required=True),
+    click.option("--time", metavar="COL", help="The column of times, if it is not obvious."),
+    click.option("--key", metavar="COL", help="The column that tells clients apart."),
+    click.option("--cost", metavar="COL", help="The column of costs.  [default: 1 each]"),
+    click.option("--tz", metavar="ZONE", help="The zone of times that name none.  [default: UTC]"),
+    click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="How to read 03/04/2026."),
+    click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+]
+
+
+def _reads_logs(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_LOG_OPTIONS):
+        command = option(command)
+    return command
+
+
+def _bar() -> Progress:
+    return progress("{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+
+
+def _step(bar: Progress, name: str, total: int | None) -> Advance:
+    task = bar.add_task(name, total=total)
+    return lambda count: bar.advance(task, count)
+
+
+def _read(bar: Progress, log: dict[str, Any], extras: tuple[str, ...] = (), describe: Any = None) -> Traffic:
+    from .._replay.traffic import read
+
+    size = sum(os.path.getsize(file) for file in log["files"] if file != "-")
+    times = Times(log["tz"] and zone(log["tz"]), log["date_order"])
+    columns = Columns(log["time"], log["key"], log["cost"], extras)
+    return read(log["files"], columns, times, _step(bar, "reading", size or None), describe)
 
 
 @click.command()
-@click.argument("file", type=Path)
-@click.option("--limit", required=True, metavar="RATE")
-@click.option("--time", metavar="COL")
-@click.option("--key", metavar="COL")
-@click.option("--cost", metavar="COL")
-@click.option("--json", "as_json", is_flag=True)
-def replay(file: Path, limit: str, time: str | None, key: str | None, cost: str | None, as_json: bool) -> None:
-    """Show what a limit would do to a log."""
-    algorithms = run.six_algorithms(Rate(limit))
-    traffic = read(file, Columns(time, key, cost))
-    results = {name: run.replay(traffic.requests, algorithm) for name, algorithm in algorithms.items()}
+@click.option("--limit", "limits", metavar="RATE", multiple=True, help="Once, to compare the algorithms; or several.")
+@click.option("--algorithm", type=click.Choice(list(SIX)), help="Use only this one.")
+@click.option("--policy", type=click.Path(path_type=Path), help="A policy file. Its store is not touched.")
+@click.option("--html", metavar="OUT", type=click.Path(path_type=Path, dir_okay=False), help="Also write a page.")
+@_reads_logs
+def replay(
+    limits: tuple[str, ...], algorithm: str | None, policy: Path | None, html: Path | None, as_json: bool, **log: Any
+) -> None:
+    """Show what a limit would have done to the requests in logs.
+
+    FILE is an access log, JSON Lines, CSV or TSV, perhaps gzipped; - is standard input.
+    """
+    if bool(limits) == bool(policy) or (policy and (algorithm or log["cost"])):
+        raise click.UsageError("give either --limit or --policy; a policy has its own algorithms and costs")
+    if html and html.exists() and any(file != "-" and html.samefile(file) for file in (*log["files"], policy or "-")):
+        raise ValueError(f"--html would overwrite {html}, which is an input")
+    if html and not html.parent.is_dir():
+        raise ValueError(f"--html: there is no folder {html.parent}")
+    with _bar() as bar:
+        report = (
+            _try_policy(bar, log, policy, bool(html))
+            if policy
+            else _try_limits(bar, log, limits, algorithm, bool(html))
+        )
+    if html:
+        from .._replay.page import render
+
+        html.write_text(render(report), encoding="utf-8")
     if as_json:
-        print(json.dumps({"requests": len(traffic.requests), "skipped": len(traffic.skipped), "algorithms": results}))
+        click.echo(json.dumps(report.as_json(), indent=2))
         return
-    print(f"{len(traffic.requests):,} requests at {Rate(limit)}")
-    if traffic.skipped:
-        print(f"{len(traffic.skipped):,} unreadable lines, the first being {', '.join(map(str, traffic.skipped[:5]))}")
-    print(f"\n{'algorithm':<16}{'admitted':>12}{'refused':>12}{'peak':>14}")
-    for name, figures in results.items():
-        note = f"  ({figures['peak_released']:,} at departure)" if "peak_released" in figures else ""
-        print(f"{name:<16}{figures['allowed']:>12,}{figures['refused']:>12,}{figures['peak']:>14,}{note}")
+    say(report.scope(), *report.conclusion(), *report.warnings(), "")
+    if report.outcomes:
+        show_table(report.comparison())
+        say("", *report.legend())
+    for outcome in report.spotlit():
+        say("", f"Most refused under {outcome.label}:")
+        show_table(report.top_clients(outcome)[:6])
+
+
+def _try_limits(bar: Progress, log: dict[str, Any], limits: tuple[str, ...], only: str | None, charts: bool) -> Report:
+    from .._replay.report import Report
+    from .._replay.run import compare
+
+    rates = list(dict.fromkeys(map(Rate, limits)))
+    algorithms: dict[str, Algorithm]
+    if len(rates) == 1:
+        algorithms = {name: make(rates[0]) for name, make in SIX.items() if only in (None, name)}
+    else:
+        algorithms = {str(rate): SIX[only](rate) if only else strict(rate) for rate in rates}
+    traffic = _read(bar, log)
+    outcomes = compare(traffic, algorithms, _step(bar, "replaying", len(algorithms) * len(traffic.times)), charts)
+    return Report("algorithms" if len(rates) == 1 else "limits", " or ".join(map(str, rates)), traffic, list(outcomes))
+
+
+def _try_policy(bar: Progress, log: dict[str, Any], policy: Path, charts: bool) -> Report:
+    from .._replay.policies import PolicyRun
+    from .._replay.report import Report
+
+    run = PolicyRun(policy)
+    traffic = _read(bar, log, run.extras, run.describe)
+    outcomes = list(run.outcomes(traffic, _step(bar, "replaying", len(traffic.times)), charts))
+    return Report("rules", f"the policy {run.name}", traffic, outcomes, run.refused, list(run.notes(outcomes)))
+
+
+@click.command()
+@click.option("--period", default="minute", show_default=True, help="Such as second, 10s or day.")
+@click.option("--share", "percent", default="99", show_default=True, metavar="PERCENT", help="Of clients to spare.")
+@_reads_logs
+def suggest(period: str, percent: str, as_json: bool, **log: Any) -> None:
+    """Find the smallest strict limit that would have left most clients untouched."""
+    from .._replay.report import Report, share
+    from .._replay.run import compare, least_limit
+
+    unit = Rate(f"1/{period}")
+    with _bar() as bar:
+        wanted, traffic = _percentage(percent), _read(bar, log)
+        rate = Rate(max(1, least_limit(traffic, unit, wanted)), unit.period)
+        (outcome,) = compare(traffic, {"": SlidingLog(rate)}, _step(bar, "confirming", len(traffic.times)), False)
+    figures, keyed = outcome.figures, traffic.names != [None]
+    spared = figures["clients"] - figures["clients_affected"]
+    limit = f'"{rate}"' if strict(rate) == SlidingLog(rate) else f'{{ algorithm = "sliding-log", rate = "{rate}" }}'
+    key = '"global"' if not keyed else '"ip"  # or "header:NAME", to match --key' if log["key"] else '"ip"'
+    rule = ["[[rule]]", 'name = "suggested"', f"key = {key}", f"limit = {limit}"]
+    rule += ['# Give it the cost that --cost stands for, such as cost = "header:NAME".'] * bool(log["cost"])
+    if as_json:
+        result = {"limit": str(rate), "clients": figures["clients"], "untouched": spared, "rule": "\n".join(rule)}
+        click.echo(
+            json.dumps(
+                result | {name: figures[name] for name in ("requests", "refused")} | {"skipped": traffic.skipped}
+            )
+        )
+        return
+    lines = [
+        f"{rate} leaves {spared:,} of {figures['clients']:,} clients untouched ({share(spared, figures['clients'])}).",
+        f"Replayed, it refuses {figures['refused']:,} of {figures['requests']:,} requests.",
+        *Report("limits", "", traffic, []).warnings(),
+    ]
+    say(*(f"# {line}" for line in lines), *rule, wrap=False)
+
+
+def _percentage(text: str) -> Fraction:
+    digits = text.strip().removesuffix("%")
+    value = Fraction(digits) if digits.replace(".", "", 1).isdecimal() else 0
+    if not 0 < value <= 100 or (value <= 1 and "%" not in text):  # 0.99 is likely meant as 99%.
+        raise ValueError("--share must be a percentage up to 100, such as 99 or 99.9%")
+    return Fraction(value) / 100

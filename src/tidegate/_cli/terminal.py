@@ -1,6 +1,6 @@
-"""What the commands show on a terminal."""
+"""What the commands show. All text goes through `printable`, and none is read as markup."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
@@ -8,22 +8,30 @@ from rich.progress import Progress, ProgressColumn
 from rich.table import Column, Table
 from rich.text import Text
 
-
-def printable(text: str) -> str:
-    """Text from outside, with nothing left in it that a terminal would obey."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+from .._text import printable
 
 
-def show_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A column of names, and then columns of figures."""
-    columns = [
-        Column(title, justify="right" if place else "left", overflow="fold") for place, title in enumerate(titles)
-    ]
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+def _console() -> Console:
     console = Console()
-    (console if console.is_terminal else Console(width=200)).print(table)
+    return console if console.is_terminal else Console(width=1000)
+
+
+def say(*lines: str, wrap: bool = True) -> None:
+    console = _console()
+    for line in lines:
+        console.print(Text(printable(line)), soft_wrap=not (wrap and console.is_terminal))
+
+
+def show_table(rows: Sequence[Sequence[str]]) -> None:
+    """Titles, and then rows of a name and its figures."""
+    columns = [
+        Column(Text(title), justify="right" if place else "left", overflow="fold")
+        for place, title in enumerate(rows[0])
+    ]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for row in rows[1:]:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    _console().print(table)
 
 
 def progress(*columns: str | ProgressColumn) -> Progress:

@@ -80,6 +80,11 @@ class Document:
             raise ValueError("store: on Redis Cluster, rules with different keys need ?one_slot=true")
         return list(rules.values())
 
+    def header_names(self) -> list[str]:
+        """Each request header that a decision may depend on."""
+        names = {name for rule in self.rules for name in rule.header_names}
+        return sorted({*names, self.addressing["forwarded_header"], *([self.plans.header] if self.plans else [])})
+
     def exempts(self, request: Request) -> bool:
         if self._exempt.networks and request._client().ip in self._exempt:
             return True
@@ -107,7 +112,7 @@ class Plans:
 
     def __init__(self, data: object) -> None:
         table = Table(data, ["header", "default", "keys"])
-        self._header = table.get("header", read_header_name)
+        self.header = table.get("header", read_header_name)
         self.default = table.of("default", str)
         self._by_digest: dict[str, str] = {}
         keys: list[str] | None = table.get("keys", self._read_keys, None)
@@ -125,7 +130,7 @@ class Plans:
         return list(value)
 
     def of(self, request: Request) -> str:
-        value = credential(request, self._header)
+        value = credential(request, self.header)
         return value if self.names is None else self.of_key(value)
 
     def of_key(self, key: str) -> str:

@@ -7,8 +7,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from .. import _algorithms
-from .._algorithms import Algorithm
+from .._algorithms import SIX, Algorithm, Concurrent, LeakyBucket
 from .._http.addresses import Ranges
 from .._http.keys import cost_reader, header_name, key_reader
 from .._http.request import Request
@@ -18,15 +17,7 @@ from .._rate import Rate
 from .fields import Table, at, known, of_kind, some
 from .paths import PathTree, pattern
 
-ALGORITHMS: dict[str, type[Algorithm]] = {
-    "token-bucket": _algorithms.TokenBucket,
-    "leaky-bucket": _algorithms.LeakyBucket,
-    "fixed-window": _algorithms.FixedWindow,
-    "sliding-log": _algorithms.SlidingLog,
-    "sliding-counter": _algorithms.SlidingCounter,
-    "sliding-slots": _algorithms.SlidingSlots,
-    "concurrent": _algorithms.Concurrent,
-}
+_ALGORITHMS: dict[str, Any] = {**SIX, "leaky-bucket": LeakyBucket, "concurrent": Concurrent}
 _FIELDS = "name path methods host headers addresses key limit plans cost costs count_statuses ban shadow"
 _KEYS = ("ip", "global", "host", "method", "path", "header:NAME")
 
@@ -52,6 +43,9 @@ class Rule:
         self.statuses = table.get("count_statuses", _statuses, None)
         self.ban = table.get("ban", _seconds, None)
         self.shadow = table.of("shadow", bool, False)
+        self.has_leases = any(isinstance(each, Concurrent) for own in self.limits.values() for each in own.values())
+        named = (*self.sources, str(table.get("cost", str, 1)))
+        self.header_names = {*self.headers, *filter(None, map(header_name, named))}
 
     def _limits(self, value: Any) -> dict[str, Algorithm]:
         """Named RULE/PERIOD, so that adding a limit or changing plans keeps the usage under the others."""
@@ -149,7 +143,7 @@ def _algorithm(value: Any) -> Algorithm:
         raise ValueError(
             'write a rate such as "10/s", or a table such as { algorithm = "token-bucket", rate = "10/s" }'
         )
-    kind: Any = ALGORITHMS[known(of_kind(value["algorithm"], str), ALGORITHMS, "algorithm")]
+    kind = _ALGORITHMS[known(of_kind(value["algorithm"], str), _ALGORITHMS, "algorithm")]
     parameters = inspect.signature(kind).parameters
     table = Table(value, ["algorithm", *parameters])
     given = [name for name, each in parameters.items() if name in value or each.default is each.empty]

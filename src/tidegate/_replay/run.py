@@ -1,55 +1,62 @@
-"""Feeds requests to a real `Limiter` on a manual clock, and measures what it admitted."""
+"""Feeds requests to a real `Limiter` on a manual clock."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
 
-from .._algorithms import Algorithm, FixedWindow, LeakyBucket, SlidingCounter, SlidingLog, SlidingSlots, TokenBucket
+import numpy as np
+
+from .._algorithms import Algorithm, LeakyBucket
 from .._clock import ManualClock
+from .._http.keys import tame
 from .._limiter import Limiter
-from .._numbers import SECOND
 from .._rate import Rate
-from .readers import Request
+from .measure import Outcome, Verdicts, Windows, measure
+from .traffic import Advance, Numbers, Traffic
+
+ROOMY = "memory://?max_keys=1000000000"  # It grows on demand, so no key is ever degraded.
+CHUNK = 20_000
 
 
-def six_algorithms(rate: Rate) -> dict[str, Algorithm]:
-    return {
-        "token-bucket": TokenBucket(rate),
-        "leaky-bucket": LeakyBucket(rate, capacity=rate.count),
-        "fixed-window": FixedWindow(rate),
-        "sliding-log": SlidingLog(rate),
-        "sliding-counter": SlidingCounter(rate),
-        "sliding-slots": SlidingSlots(rate),
-    }
+def costs_of(traffic: Traffic) -> Numbers:
+    return np.ones(len(traffic.times), np.int8) if traffic.costs is None else traffic.costs
 
 
-def replay(requests: Sequence[Request], algorithm: Algorithm) -> dict[str, int]:
-    clock = ManualClock()
-    limiter = Limiter(algorithm, clock=clock, store=f"memory://?max_keys={len(requests)}")
-    arrived, released = [], []
-    for request in requests:
-        clock._now = request.time
-        if decision := limiter.hit(request.key, request.cost):
-            arrived.append(request)
-            released.append(request._replace(time=request.time + round(decision.delay * SECOND)))
-    period = algorithm.rate._micros
-    figures = {"allowed": len(arrived), "refused": len(requests) - len(arrived), "peak": _peak(arrived, period)}
-    if isinstance(algorithm, LeakyBucket):
-        figures["peak_released"] = _peak(sorted(released), period)
-    return figures
+def span_of(traffic: Traffic) -> tuple[int, int]:
+    return int(traffic.times[0]), int(traffic.times[-1])
 
 
-def _peak(requests: Iterable[Request], period: int) -> int:
-    """The most cost that one key had in any interval of one period."""
-    by_key = defaultdict(list)
-    for request in requests:
-        by_key[request.key].append(request)
-    peak = 0
-    for own in by_key.values():
-        oldest = total = 0
-        for request in own:
-            total += request.cost
-            while own[oldest].time <= request.time - period:
-                total -= own[oldest].cost
-                oldest += 1
-            peak = max(peak, total)
-    return peak
+def compare(traffic: Traffic, algorithms: Mapping[str, Algorithm], advance: Advance, charts: bool) -> Iterator[Outcome]:
+    keys, windows, period = (
+        np.array([tame(name or "") if name != "" else b"" for name in traffic.names], object),
+        None,
+        0,
+    )
+    for label, algorithm in algorithms.items():
+        if not windows or period != algorithm.rate._micros:
+            windows = Windows(traffic.times, traffic.keys, period := algorithm.rate._micros)
+        yield measure(label, _run(traffic, keys, algorithm, advance), windows, span_of(traffic) if charts else None)
+
+
+def _run(traffic: Traffic, keys: Numbers, algorithm: Algorithm, advance: Advance) -> Verdicts:
+    clock, costs, count = ManualClock(), costs_of(traffic), len(traffic.times)
+    hit = Limiter(algorithm, clock=clock, store=ROOMY).hit
+    allowed, delays = np.empty(count, bool), np.empty(count) if isinstance(algorithm, LeakyBucket) else None
+    for start in range(0, count, CHUNK):
+        part = slice(start, start + CHUNK)
+        calls = zip(traffic.times[part].tolist(), keys[traffic.keys[part]].tolist(), costs[part].tolist(), strict=True)
+        # Each loop sets the clock as it unpacks a call.
+        if delays is None:
+            allowed[part] = [hit(key, cost).allowed for clock._now, key, cost in calls]
+        else:
+            delays[part] = [each.delay if (each := hit(key, cost)) else -1.0 for clock._now, key, cost in calls]
+            allowed[part] = delays[part] >= 0
+        advance(len(allowed[part]))
+    return Verdicts(algorithm, traffic.times, traffic.keys, costs, traffic.names, allowed, ~allowed, delays)
+
+
+def least_limit(traffic: Traffic, period: Rate, share: Fraction) -> int:
+    """The smallest strict count per period that refuses nothing to that share of clients."""
+    peaks = np.zeros(len(traffic.names), np.int64)
+    np.maximum.at(peaks, traffic.keys, Windows(traffic.times, traffic.keys, period._micros).totals(costs_of(traffic)))
+    return int(np.sort(peaks)[math.ceil(share * len(peaks)) - 1])

@@ -1,0 +1,111 @@
+"""What a limit's verdicts amount to, worked out from the verdicts alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._algorithms import Algorithm, LeakyBucket
+from .._numbers import SECOND
+from .traffic import Numbers
+
+BINS = 240
+_TOP = 10
+
+
+class Windows:
+    """For each request, its key's requests in the period that ends with it."""
+
+    def __init__(self, times: Numbers, keys: Numbers, period: int) -> None:
+        count = len(times)
+        self._order = np.argsort(keys, kind="stable").astype(np.int32)
+        base = keys[self._order].astype(np.int64) * count  # Key and position, as one rising number.
+        wanted = np.searchsorted(times, times - period, "right")[self._order]
+        wanted += base
+        base += self._order
+        self._first = np.searchsorted(base, wanted).astype(np.int32)
+
+    def totals(self, costs: Numbers) -> Numbers:
+        """The cost in each request's window, its own included."""
+        sums = np.zeros(len(costs) + 1, np.int64)
+        np.cumsum(costs[self._order], out=sums[1:])
+        totals = np.empty(len(costs), np.int64)
+        totals[self._order] = sums[1:] - sums[self._first]
+        return totals
+
+
+@dataclass
+class Verdicts:
+    """One limit's requests, in order of time."""
+
+    algorithm: Algorithm
+    times: Numbers
+    keys: Numbers
+    costs: Numbers
+    names: Sequence[Any]
+    allowed: Numbers
+    refused: Numbers  # By this limit. Under a policy, a request may be neither.
+    delays: Numbers | None = None  # In seconds.
+    kept: Numbers | None = None  # Admitted and not refunded, where that differs.
+
+
+@dataclass
+class Outcome:
+    label: str
+    figures: dict[str, Any]
+    series: dict[str, Numbers]  # For each of BINS equal stretches of time.
+
+
+def measure(label: str, run: Verdicts, windows: Windows, span: tuple[int, int] | None) -> Outcome:
+    """With the `span` of the whole log, it also makes the series for a chart."""
+    rate, charged = run.algorithm.rate, run.costs * (run.allowed if run.kept is None else run.kept)
+    totals = windows.totals(charged)
+    fits = (totals - charged + run.costs <= rate.count) | (run.costs == 0)
+    differing = np.count_nonzero(np.where(fits, run.refused, run.allowed))
+    refusals, sent = (np.bincount(keys, minlength=len(run.names)) for keys in (run.keys[run.refused], run.keys))
+    figures = {
+        "limit": str(rate),
+        "requests": len(run.times),
+        "allowed": int(np.count_nonzero(run.allowed)),
+        "refused": int(refusals.sum()),
+        "clients": int(np.count_nonzero(sent)),
+        "clients_affected": int(np.count_nonzero(refusals)),
+        "peak": int(totals.max()),
+        "differing_share": differing / len(run.times),
+        "top_clients": [
+            {"key": _shown(run.names[key]), "requests": int(sent[key]), "refused": int(refusals[key])}
+            for key in np.argsort(-refusals, kind="stable")[:_TOP]
+            if refusals[key]
+        ],
+    }
+    if isinstance(run.algorithm, LeakyBucket) and run.delays is not None:
+        figures |= _queue(run, run.delays[run.allowed])
+    series = {}
+    if span:
+        bins = ((run.times - span[0]) / (span[1] - span[0] + 1) * BINS).astype(np.intp)
+        series = {
+            "offered": np.bincount(bins, minlength=BINS),
+            "allowed": np.bincount(bins[run.allowed], minlength=BINS),
+        }
+        for name, values in (("peak_offered", windows.totals(run.costs)), ("peak_allowed", totals)):
+            series[name] = np.zeros(BINS, np.int64)
+            np.maximum.at(series[name], bins, values)
+    return Outcome(label, figures, series)
+
+
+def _queue(run: Verdicts, delays: Numbers) -> dict[str, Any]:
+    if not len(delays):
+        return {"peak_released": 0, "delay": {"delayed": 0, "median": 0, "p99": 0, "longest": 0}}
+    median, p99, longest = np.quantile(delays, [0.5, 0.99, 1], method="inverted_cdf").tolist()
+    leaving = run.times[run.allowed] + np.rint(delays * SECOND).astype(np.int64)
+    order = np.flatnonzero(run.allowed)[np.argsort(leaving, kind="stable")]
+    leaving.sort()
+    peak = Windows(leaving, run.keys[order], run.algorithm.rate._micros).totals(run.costs[order]).max()
+    figures = {"delayed": int(np.count_nonzero(delays)), "median": median, "p99": p99, "longest": longest}
+    return {"peak_released": int(peak), "delay": figures}
+
+
+def _shown(name: Any) -> str:
+    text = " ".join(name) if isinstance(name, tuple) else "(everyone)" if name is None else name or "(empty)"
+    return text if len(text) <= 120 else text[:117] + "..."
