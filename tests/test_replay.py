@@ -155,6 +155,12 @@ def test_errors_name_the_cause(run, text, options, message):
     assert message in run(text, command=f"replay --limit 2/minute {options}")
 
 
+@pytest.mark.parametrize("row", ["a,1,1200", 'a,1,"1,200"', "a;1;1.200", "a;1;1 200", "a;1;1200,0", "a\0,1,1.20E+03"])
+def test_costs_as_spreadsheets_write_them(run, row):
+    table = "who,time,n\n".replace(",", ";" if ";" in row else ",") + row
+    assert run(table, command="replay --limit 9999/s --cost n --json")["algorithms"]["sliding-log"]["peak"] == 1200
+
+
 def test_several_limits(run):
     result = run(LOG, command="replay --limit 1/s --limit 3/minute --json")
     assert {name: each["refused"] for name, each in result["limits"].items()} == {"1/second": 0, "3/minute": 1}

@@ -23,6 +23,7 @@ _REST = (
     rf' "(?:(?P<method>[A-Z]+) (?P<path>[^" ]+))?{_QUOTED}" (?P<status>\d{{3}}) (?P<bytes>\d+|-)'
     rf'(?: "(?P<referer>{_QUOTED})" "(?P<user_agent>{_QUOTED})")?'
 )
+_POINTS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")  # Thousands, where spreadsheets separate fields by semicolons.
 _ACCESS, _WHOLE_ACCESS = re.compile(_START), re.compile(_START + _REST)
 
 
@@ -37,7 +38,7 @@ def rows(lines: Iterator[str], columns: Columns) -> Rows:
         return _json_rows(lines, objects, columns)
     if any(map(_ACCESS.match, filled)):
         return _access_rows(lines, columns)
-    if any("\0" in line for line in filled):
+    if "\0" in filled[0]:
         raise ValueError("it is not UTF-8 text; if it is UTF-16 or a spreadsheet, save it as CSV in UTF-8")
     if re.match(r"\{|\[\s*($|\{)", filled[0]):
         raise ValueError("it is not JSON Lines, which has one whole object on each line; try jq -c")
@@ -70,7 +71,7 @@ def _flat(data: dict[str, Any], prefix: str) -> dict[str, str]:
             flat |= _flat(value, f"{prefix}{name}.")
         else:
             flat[plain(prefix + name)] = (
-                ",".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+                ",".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value).strip()
             )
     return flat
 
@@ -92,26 +93,25 @@ def _json_rows(lines: Iterable[str], head: list[dict[str, str]], columns: Column
 
 def _find_header(head: list[str], columns: Columns) -> tuple[int, str, list[str], dict[str, str]]:
     """The line and delimiter that best put names over times, whatever title or notes stand above."""
-    best = []
+    wordy = [number for number, line in enumerate(head) if not any(map(_is_data, re.split('[,;\t|"]', line[:9999])))]
+    choices = []
     for delimiter in ",;\t|":
-        table = [(number, _cells(line, delimiter)) for number, line in enumerate(head)]
-        table = [(number, cells) for number, cells in table if any(cells)]
-        for place, (number, cells) in enumerate(table):
-            header = list(map(plain, cells))
-            samples = [
-                dict(zip(header, [*below, *[""] * len(header)], strict=False)) for _, below in table[place + 1 :][:5]
-            ]
-            samples = samples or [dict.fromkeys(header, "")]
-            timed = [
-                each for each in samples if (name := columns.time_in(each)) and looks_like_time(_time_of(each, name))
-            ]
-            named = columns.time_in(dict.fromkeys(header, "")) is not None
-            is_data = any(re.match(r"\d{4}|\d+[-/.]\d", cell) and looks_like_time(cell) for cell in cells)
-            score = (not is_data, bool(timed) and named, bool(timed), named, sum(map(bool, cells)), -number)
-            best.append((score, (number, delimiter, header, (timed or samples)[0])))
-    if not best or not max(best, key=lambda each: each[0])[0][0]:
+        table = {number: cells for number, line in enumerate(head) if any(cells := _cells(line, delimiter))}
+        for number in table.keys() & wordy:
+            header = list(map(plain, table[number]))
+            blank = dict.fromkeys(header, "")
+            samples = [blank | dict(zip(header, table[below], strict=False)) for below in table if below > number][:5]
+            timed = [each for each in samples if looks_like_time(_time_of(each, columns.time_in(each)))]
+            named = columns.time_in(blank) is not None
+            score = (bool(timed) and named, bool(timed), named, sum(map(bool, header)), -number)
+            choices.append((score, (number, delimiter, header, [*timed, *samples, blank][0])))
+    if not choices:
         raise ValueError("it is not an access log, and has no header line to name its columns")
-    return max(best, key=lambda each: each[0])[1]
+    return max(choices, key=lambda choice: choice[0])[1]
+
+
+def _is_data(cell: str) -> bool:
+    return bool(re.match(r"\s*(\d{9}|\d+[-/.]\d+[-/.]\d)", cell)) and looks_like_time(cell)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -123,8 +123,8 @@ def _is_split(sample: dict[str, str], name: str | None) -> bool:
     return name in ("date", "time") and "date" in sample and bool(re.match(r"\d\d?:\d\d", sample.get("time", "")))
 
 
-def _time_of(sample: dict[str, str], name: str) -> str:
-    return f"{sample['date']} {sample['time']}" if _is_split(sample, name) else sample[name]
+def _time_of(sample: dict[str, str], name: str | None) -> str:
+    return f"{sample['date']} {sample['time']}" if _is_split(sample, name) else sample.get(name or "", "")
 
 
 def _table_rows(lines: Iterator[str], head: list[str], columns: Columns) -> Rows:
@@ -150,6 +150,8 @@ def _table_rows(lines: Iterator[str], head: list[str], columns: Columns) -> Rows
                 yield number, f"it has {len(row)} fields, and the header has {len(header)}"
                 continue
             values = [None if place is None else row[place].strip() for place in places]
+            if delimiter == ";" and values[2] and _POINTS.fullmatch(values[2]):
+                values[2] = values[2].replace(".", "")
             if split:
                 values[0] = " ".join(row[place].strip() for place in split)
             if (values[0] or "").lower() != names[0]:  # A repeated header, where files were joined.

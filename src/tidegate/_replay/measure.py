@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._algorithms import Algorithm, LeakyBucket
+from .._algorithms import Algorithm
 from .._numbers import SECOND
 from .traffic import Numbers
 
@@ -30,9 +30,10 @@ class Windows:
         """The cost in each request's window, its own included."""
         sums = np.zeros(len(costs) + 1, np.int64)
         np.cumsum(costs[self._order], out=sums[1:])
-        totals = np.empty(len(costs), np.int64)
-        totals[self._order] = sums[1:] - sums[self._first]
-        return totals
+        sorted_totals = sums[self._first]
+        np.subtract(sums[1:], sorted_totals, out=sorted_totals)
+        sums[self._order] = sorted_totals  # In place, as these arrays are what a long log's memory goes on.
+        return sums[:-1]
 
 
 @dataclass
@@ -59,9 +60,10 @@ class Outcome:
 
 def measure(label: str, run: Verdicts, windows: Windows, span: tuple[int, int] | None) -> Outcome:
     """With the `span` of the whole log, it also makes the series for a chart."""
+    queue = _queue(run, run.delays) if run.delays is not None and run.algorithm._shape.undelayed else {}
     rate, charged = run.algorithm.rate, run.costs * (run.allowed if run.kept is None else run.kept)
     totals = windows.totals(charged)
-    fits = (totals - charged + run.costs <= rate.count) | (run.costs == 0)
+    fits = (totals + (run.costs - charged) <= rate.count) | (run.costs == 0)
     differing = np.count_nonzero(np.where(fits, run.refused, run.allowed))
     refusals, sent = (np.bincount(keys, minlength=len(run.names)) for keys in (run.keys[run.refused], run.keys))
     figures = {
@@ -79,8 +81,6 @@ def measure(label: str, run: Verdicts, windows: Windows, span: tuple[int, int] |
             if refusals[key]
         ],
     }
-    if isinstance(run.algorithm, LeakyBucket) and run.delays is not None:
-        figures |= _queue(run, run.delays[run.allowed])
     series = {}
     if span:
         bins = ((run.times - span[0]) / (span[1] - span[0] + 1) * BINS).astype(np.intp)
@@ -91,19 +91,24 @@ def measure(label: str, run: Verdicts, windows: Windows, span: tuple[int, int] |
         for name, values in (("peak_offered", windows.totals(run.costs)), ("peak_allowed", totals)):
             series[name] = np.zeros(BINS, np.int64)
             np.maximum.at(series[name], bins, values)
-    return Outcome(label, figures, series)
+    return Outcome(label, figures | queue, series)
 
 
-def _queue(run: Verdicts, delays: Numbers) -> dict[str, Any]:
+def _queue(run: Verdicts, all_delays: Numbers) -> dict[str, Any]:
+    delays = all_delays[run.allowed]
     if not len(delays):
         return {"peak_released": 0, "delay": {"delayed": 0, "median": 0, "p99": 0, "longest": 0}}
     median, p99, longest = np.quantile(delays, [0.5, 0.99, 1], method="inverted_cdf").tolist()
-    leaving = run.times[run.allowed] + np.rint(delays * SECOND).astype(np.int64)
-    order = np.flatnonzero(run.allowed)[np.argsort(leaving, kind="stable")]
-    leaving.sort()
-    peak = Windows(leaving, run.keys[order], run.algorithm.rate._micros).totals(run.costs[order]).max()
     figures = {"delayed": int(np.count_nonzero(delays)), "median": median, "p99": p99, "longest": longest}
-    return {"peak_released": int(peak), "delay": figures}
+    leaving = run.times[run.allowed] + np.rint(delays * SECOND).astype(np.int64)
+    order = np.argsort(leaving, kind="stable")
+    keys, costs = run.keys[run.allowed][order], run.costs[run.allowed][order]
+    del delays, order
+    leaving.sort()
+    return {
+        "peak_released": int(Windows(leaving, keys, run.algorithm.rate._micros).totals(costs).max()),
+        "delay": figures,
+    }
 
 
 def _shown(name: Any) -> str:

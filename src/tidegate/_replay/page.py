@@ -73,7 +73,9 @@ def _chart(outcome: Outcome, span: tuple[int, int], size: tuple[float, float], w
         most = max(top, outcome.figures["peak"], limit, 1)
         axes.set_ylim(0, 1.08 * max(most, min(outcome.series["peak_offered"].max(), 4 * most)))
     locator: Any = dates.AutoDateLocator(UTC, minticks=2, maxticks=int(size[0] * 1.2) + 1)  # type: ignore[no-untyped-call]
-    axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator, UTC, show_offset=False))  # type: ignore[no-untyped-call]
+    formats = ["%Y", "%b", "%b %d", "%H:%M", "%H:%M", "%H:%M:%S"]
+    labels = dates.ConciseDateFormatter(locator, UTC, formats, show_offset=False)  # type: ignore[no-untyped-call]
+    axes.xaxis.set(major_locator=locator, major_formatter=labels)
     axes.yaxis.set(major_locator=ticker.MaxNLocator(4, integer=True), major_formatter=ticker.EngFormatter(sep=""))
     axes.set_xlim(edges[0], edges[-1])
     figure.savefig(text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))

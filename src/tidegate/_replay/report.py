@@ -13,15 +13,9 @@ from .traffic import Traffic
 
 def share(part: float, whole: float = 1) -> str:
     percent = 100 * part / whole
-    return (
-        "0%"
-        if not part
-        else "<0.01%"
-        if percent < 0.01
-        else f"{percent:.2f}%"
-        if percent < 1 or 99.9 < percent < 100
-        else f"{percent:.3g}%"
-    )
+    if 0 < percent < 0.01:
+        return "<0.01%"
+    return f"{percent:,.{2 if percent < 10 or 99.9 < percent < 100 else 1}f}".rstrip("0").rstrip(".") + "%"
 
 
 def counted(count: int, thing: str) -> str:
@@ -142,8 +136,8 @@ def _effect(outcome: Outcome) -> str:
     figures = outcome.figures
     if not figures["refused"]:
         return f"nothing: the busiest client's peak was {figures['peak']:,}"
-    clients = f", from {figures['clients_affected']:,} of {figures['clients']:,} clients"
-    return _part(figures["refused"], figures["requests"]) + clients * (figures["clients"] > 1)
+    clients: str = f", from {figures['clients_affected']:,} of {figures['clients']:,} clients"
+    return _part(figures["refused"], figures["requests"]) + (clients if figures["clients"] > 1 else "")
 
 
 def _queueing(outcome: Outcome) -> str:

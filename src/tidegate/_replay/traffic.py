@@ -10,6 +10,7 @@ from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -110,9 +111,8 @@ def _lines(path: str, advance: Advance) -> Iterator[str]:
 @functools.lru_cache(4096)
 def _cost(text: str) -> int:
     """An access log writes no bytes as "-". 1.000 is refused, since it could be one or a thousand."""
-    match = re.fullmatch(
-        r"(\d{1,13}|[1-9]\d{0,2}(?:[, \u00a0\u202f]\d{3}){1,4})(?:\.0|\.00|,0|,00)?|-", text.strip(), re.ASCII
-    )
-    if not match or (cost := int(re.sub(r"\D", "", match[1] or "0"))) > MAX_COUNT:
+    plain = re.sub(r"\D", "", text) if re.fullmatch(r"[1-9]\d{0,2}([,\s]\d{3})+", text) else text.replace(",", ".")
+    number = re.fullmatch(r"\d{1,13}(\.\d{1,2}|\.\d{4,20})?|\d(\.\d{1,20})?[eE]\+?\d\d?", "0" if text == "-" else plain)
+    if not number or (cost := Decimal(number[0])) > MAX_COUNT or cost % 1:
         raise ValueError(f"the cost {quote(text)} is not a whole number from 0 to {MAX_COUNT:,}")
-    return cost
+    return int(cost)
