@@ -144,7 +144,7 @@ def test_a_cut_last_line_is_counted(run, text):
         (CSV.replace("/login", '"/login', 1), "", "line 2: a quote is never closed"),
         (CSV.encode("utf-16"), "", "UTF-16"),
         ('[\n  {\n    "ts": 1\n  }\n]', "", "JSON Lines"),
-        (gzip.compress(LOG.encode())[:-20], "", "cut short"),
+        (gzip.compress(LOG.encode(), mtime=0)[:-20], "", "cut short"),
         ("x" * 1_000_001, "", "longer than the limit"),
         (LOG, "--html 0.log", "would overwrite"),
         (LOG, "--tz Mars", "unknown time zone"),
