@@ -6,7 +6,7 @@ import model
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tidegate import Limiter
+from tidegate import Concurrent, Limiter
 from tidegate._stores.memory import _PythonStore
 
 KEYS = st.sampled_from(["a", "a", "a", "é" * 100, 7, b"a", ("a", 1)])
@@ -68,3 +68,16 @@ def test_long_logs_with_refunds_anywhere(make, clock, dice, count):
             real = dice.choice([0, 0, 0, 1, 4])
             for limiter, decision in zip(pair, unsettled.pop(dice.randrange(len(unsettled))), strict=True):
                 limiter.settle(decision, real)
+
+
+@given(st.randoms(use_true_random=True))
+def test_leases_released_and_renewed_in_any_order(make, clock, dice):
+    limits = [Concurrent(8, lease=1), "30/s"]
+    pair, held = [make(limits), Limiter(limits, store=_PythonStore(), clock=clock)], []
+    for _ in range(60):
+        clock.advance(dice.choice([0, 0.001, 0.1]))
+        cost = dice.choice([1, 1, 3])
+        held.append([(limiter, limiter.hit("", cost)) for limiter in pair])
+        action = dice.choice(["release", "renew"])
+        results = [getattr(limiter, action)(decision) for limiter, decision in dice.choice(held[-10:])]
+        assert (results[0], held[-1][0][1], pair[0].peek()) == (results[1], held[-1][1][1], pair[1].peek())

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._accelerator import NATIVE, core
 from .._errors import StoreError
-from .._numbers import quote
+from .._numbers import LAST_INSTANT, quote
 from .base import Outage
 from .options import DEFAULT_TIMEOUT, Options, read_options, read_timeout
 from .shared import SharedStore, log
@@ -142,7 +142,7 @@ def _read_header(descriptor: int, path: str) -> tuple[int, int, bytes]:
         problem = "is not a tidegate store"
     elif version != _VERSION:
         problem = f"has format version {version}, and this tidegate knows only version {_VERSION}"
-    elif data != _with_checksum(data[: _HEADER.size]) or not _LEAST_SIZE <= size <= _MOST_SIZE:
+    elif data != _with_checksum(data[: _HEADER.size]) or not _is_plausible(size, anchor):
         problem = "has a damaged header"
     elif layout.rstrip(b"\0") != core.SHM_LAYOUT:
         problem = "was made with another C library, whose locks differ"
@@ -151,6 +151,10 @@ def _read_header(descriptor: int, path: str) -> tuple[int, int, bytes]:
     else:
         return size, anchor, seed
     raise StoreError(f"{path} {problem}; use another name, or call remove_store() once nothing uses it")
+
+
+def _is_plausible(size: int, anchor: int) -> bool:
+    return _LEAST_SIZE <= size <= _MOST_SIZE and 0 <= anchor + time.monotonic_ns() // 1000 <= LAST_INSTANT
 
 
 def _with_checksum(header: bytes) -> bytes:

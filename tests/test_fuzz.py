@@ -1,0 +1,166 @@
+"""Seeded fuzzing of what tidegate parses. TIDEGATE_FUZZ multiplies the number of rounds."""
+
+import contextlib
+import json
+import os
+import random
+import re
+import struct
+import tomllib
+from pathlib import Path
+
+import pytest
+from test_replay import CADDY, CSV, LOG, NGINX
+
+from tidegate import Limiter, Policy, Rate, StoreError, open_store
+from tidegate._cli import main
+from tidegate._http.addresses import Clients
+from tidegate._http.request import PlainRequest
+from tidegate._policy.document import Document
+from tidegate._stores import shm
+from tidegate._stores.opening import opener
+from tidegate.clients._hints import wanted_pause
+
+SCALE = int(os.environ.get("TIDEGATE_FUZZ", "1"))
+POLICY = (Path(__file__).parent / "fixtures/v1/policy.toml").read_text()
+PIECES = [
+    *"0179.,;:/\\|-+_ \t\r\n\0\"'[]{}=%*?@#$",
+    *["", "e99", "9" * 30, "9" * 5000, "00", "nan", "inf", "true", "null", "..", "%2e", "%ff", "::", "[" * 2000],
+    *["é", "\u0663", "\u00b2", "\u0130", "\u212a", "\u2028", "\ufeff", "\udcff", "\x1b[2J", "\x85"],
+]
+VALUES = [0, -1, 10**13, 2**63 - 1, 1.5, 1e308, float("nan"), float("inf"), True, "", "x", [], [[]], [1], {}, {"": {}}]
+
+
+def mutate(dice, text):
+    for _ in range(dice.choice([1, 1, 2, 4])):
+        words = re.findall(r"\w+|\W", text) if dice.random() < 0.5 else list(text)
+        start = dice.randint(0, len(words))
+        words[start : start + dice.choice([0, 1, 1, 3])] = [
+            dice.choice(words if words and dice.random() < 0.3 else PIECES)
+        ]
+        text = "".join(words)
+    return text
+
+
+def mutants(seeds, rounds):
+    dice = random.Random(0)
+    return (mutate(dice, dice.choice(seeds)) for _ in range(rounds * SCALE))
+
+
+def accepted(read, inputs):
+    """The results for the inputs that are read. A ValueError is the only other outcome, and both must occur."""
+    outcomes = set()
+    for each in inputs:
+        try:
+            result = read(each)
+        except ValueError:
+            outcomes.add(False)
+        else:
+            outcomes.add(True)
+            yield result
+    assert outcomes == {True, False}
+
+
+def test_rates():
+    seeds = ["10/s", "1,000 per 10 seconds", "0.5/250ms", "8MiB/s", "8mbit/min", "1000000000000/366d"]
+    for rate in accepted(Rate, mutants(seeds, 20_000)):
+        assert Rate(str(rate)) == rate
+        assert Limiter(rate).hit().allowed == (rate.count > 0)
+
+
+def test_store_urls():
+    """They are only read: nothing is opened."""
+    seeds = ["shm://a?size=32MB", "sqlite:///a.db?timeout=1", "memory://?max_keys=5", "redis://u:p@[::1]:1/2?prefix=a"]
+    seeds += ["rediss+sentinel://a:1,b/main/0?sentinel_password=x", "redis+unix:///a.sock?db=1"]
+    assert all(map(callable, accepted(lambda url: opener(url, {}), mutants(seeds, 10_000))))
+
+
+def use(rules):
+    headers = {"host": "api.example.com", "x-key": "test", "x-client": "batch", "x-real-ip": "2001:db8::3"}
+    for target in ("/users/7/videos", "/slow"):
+        for charge in rules.charges(PlainRequest(rules.clients, "10.0.0.1", "POST", target, headers)):
+            assert charge.terms.limiter.hit(charge.key, charge.cost).remaining >= 0
+
+
+def test_policy_text(tmp_path):
+    def load(text):
+        (tmp_path / "policy.toml").write_bytes(text.encode(errors="surrogateescape"))
+        return Policy.load(tmp_path / "policy.toml", store="memory://")
+
+    for policy in accepted(load, mutants([POLICY], 1000)):
+        use(policy._current())
+
+
+def test_policy_values():
+    dice = random.Random(0)
+    policy = Policy.load(Path(__file__).parent / "fixtures/v1/policy.toml", watch=False)
+
+    def places(node):
+        for name in node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
+            yield node, name
+            yield from places(node[name])
+
+    def changed():
+        node, name = dice.choice(list(places(data := tomllib.loads(POLICY))))
+        old = node.pop(name)
+        new = mutate(dice, old) if isinstance(old, str) and dice.random() < 0.5 else dice.choice([*VALUES, [old]])
+        if dice.random() < 0.95:
+            node.insert(name, new) if isinstance(node, list) else node.update({name: new})
+        return data
+
+    for policy._document in accepted(Document, (changed() for _ in range(1500 * SCALE))):
+        policy._start_afresh("")
+        use(policy._current())
+
+
+@pytest.mark.parametrize(("header", "form"), [("x-forwarded-for", "{}"), ("forwarded", 'for="{}";proto=https')])
+def test_forwarded_headers(header, form):
+    clients, limiter = Clients(["10.0.0.0/8"], header), Limiter("1/s")
+
+    def address(value):
+        return PlainRequest(clients, "10.0.0.1", "GET", "/", {header: value}).address
+
+    hops = ["192.0.2.1:80", "[2001:db8::1%eth0]:443", "::ffff:10.0.0.2", "unknown"]
+    for written in mutants([", ".join(map(form.format, hops[:count])) for count in (1, 2, 3, 4)], 10_000):
+        assert address(f"{written}, {form.format('203.0.113.7')}, {form.format('10.0.0.2')}") == "203.0.113.7"
+        assert re.fullmatch(r"[\d.]+|[\da-f:]+/64", key := address(written)) and limiter.peek(key)
+
+
+def test_response_headers():
+    seeds = ["120", "Fri, 15 Jan 2027 08:00:00 GMT", "2027-01-15T08:00:00Z", "6m0.5s", '"a";r=0;t=5', "1800000000"]
+    for value in mutants(seeds, 5000):
+        for name in ("Retry-After", "RateLimit", "X-RateLimit-Reset", "Date"):
+            assert 0 <= wanted_pause(429, {"X-RateLimit-Remaining": "0", name: value}) < float("inf")
+
+
+@pytest.mark.parametrize("log", [LOG, CSV, CSV.replace(",", ";"), CADDY, NGINX], ids=range(5))
+def test_logs(log, tmp_path, capsys):
+    path, codes = tmp_path / "log", set()
+    (tmp_path / "policy.toml").write_text('name = "n"\n[[rule]]\nname = "r"\npath = "/login"\nlimit = "2/minute"')
+    ways = [["--limit", "2/minute"], ["--limit", "999/s", "--cost", "status"], ["--policy", f"{tmp_path}/policy.toml"]]
+    for number, text in enumerate(mutants([log], 150)):
+        path.write_bytes(text.encode(errors="surrogateescape"))
+        codes.add(code := main(["replay", str(path), "--json", *ways[number % 3]]))
+        output = capsys.readouterr()
+        assert code in (0, 2) and "\x1b" not in output.out + output.err
+        assert output.err.count("\n") == 1 if code else 0 < json.loads(output.out)["requests"] <= 10
+    assert 0 in codes
+
+
+@pytest.mark.native
+def test_the_shm_opener(shm_url):
+    open_store(shm_url, size="64kB")
+    dice, path = random.Random(0), Path(shm._path(shm_url.removeprefix("shm://")))
+    whole, size, opened = path.read_bytes(), shm._HEADER.size, 0
+    for _ in range(2000 * SCALE):
+        header = bytearray(whole[:size])
+        number = dice.choice([0, -1, 2**62, -(2**63), 64_001, dice.getrandbits(63)])
+        struct.pack_into("<q", header, dice.randrange(0, size - 7, 4), number)
+        data = shm._with_checksum(header) if dice.random() < 0.8 else header + whole[size : size + 4]
+        length = dice.choice([len(whole)] * 4 + [dice.randrange(100), dice.randrange(2 * len(whole))])
+        path.write_bytes((data + whole[size + 4 :]).ljust(length, b"\0")[:length])
+        with contextlib.suppress(StoreError):
+            limiter = Limiter("1/hour", store=shm_url, name="n")
+            opened += 1
+            assert limiter.hit() and 3000 < limiter.hit().retry_after <= 3600
+    assert opened
