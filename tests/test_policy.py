@@ -253,3 +253,46 @@ def test_the_stripe_example(example):
     get = frameworks.build("asgi", policy)
     assert 429 not in {get("/v1/charges/search").status_code for _ in range(25)}
     assert sum(each.shadow and not each.decision for each in seen) == 5
+
+
+def test_a_dotted_name_is_no_dot_segment(load):
+    policy = load('name = "r"; limit = "9/s"', top='exempt_paths = "/.well-known/*"')
+    assert ask(policy, "/.well-known/acme-challenge/x") is None
+    assert ask(policy, "/.well-known/../admin") and ask(policy, "/.well-known/..;/admin")
+
+
+@pytest.mark.parametrize("written", ["abc", "Bearer abc"])
+def test_the_scheme_of_an_authorization_counts_nowhere(load, path, sqlite_url, written):
+    top = f'store = "{sqlite_url}"; [plans]; header = "Authorization"; default = "free"; keys.pro = "{written}"'
+    policy = load('name = "r"; key = "header:Authorization"; limit = "1/hour"; plans.pro = "3/hour"', top=top)
+    assert admitted(2, policy, authorization="Bearer abc") + admitted(2, policy, authorization="bearer  abc") == 3
+    assert main(["reset", str(path), written]) == 0
+    assert admitted(4, policy, authorization="Bearer abc") == 3
+
+
+def test_a_shadow_ban_does_not_come_true(load, path):
+    policy = load('name = "r"; limit = "1/hour"; ban = "1 day"; shadow = true')
+    ask(policy), ask(policy)
+    path.write_text(path.read_text().replace("shadow = true", ""))
+    assert policy.reload() and ask(policy)
+
+
+def test_a_reload_does_not_leave_a_shared_store_for_memory(load, path, sqlite_url, caplog):
+    policy = load('name = "r"; limit = "1/hour"', top=f'store = "{sqlite_url}"')
+    path.write_text(path.read_text().replace("store =", "#"))
+    assert not policy.reload() and "needs a restart" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("field", "message"), [("costs = { videos = 5 }", "starts with /"), ("cost = 6", "every request would be refused")]
+)
+def test_a_cost_that_cannot_be_meant_is_an_error(load, field, message):
+    with pytest.raises(ValueError, match=message):
+        load(f'name = "r"; limit = "5/minute"; {field}')
+
+
+def test_a_limits_own_name_is_its_label():
+    registry = prometheus_client.CollectorRegistry()
+    Limiter({"/search": "1/s", "/upload": "1/s"}, observer=Prometheus(registry)).hit()
+    labels = {"limiter": "", "rule": "/search", "outcome": "admitted"}
+    assert registry.get_sample_value("tidegate_decisions_total", labels) == 1

@@ -111,6 +111,8 @@ SAME = {
     "nanoseconds": ([lines("{ip},{epoch}000000000", "who,at\n")], "--key who --time at"),
     "unusual-name": ([lines("{ip},2026/01/05 {time}", "who,seen\n")], "--key who"),
     "date-and-time": ([lines("{ip},2026-01-05,{time}", "who,date,time\n")], "--key who"),
+    "date-and-time-json": ([lines('{{"date":"2026-01-05","time":"{time}","ip":"{ip}"}}')], ""),
+    "time-is-a-duration": ([lines("{ip},{epoch},0.25", "who,epoch,time\n")], "--key who"),
     "day-first": ([lines("{ip},5.1.2026 {time}", "who,time\n")], "--key who --date-order dmy"),
     "month-first": ([lines("{ip},1/5/26 {time} AM", "who,time\n")], "--key who --date-order mdy"),
     "local-times": ([CSV.replace("T09", " 10").replace("Z,", ",")], "--key client_ip --tz Europe/Berlin"),
@@ -225,3 +227,43 @@ def test_without_the_extra_the_command_names_it(package):
     source = f"import sys; sys.modules[{package!r}] = None; sys.stderr = sys.stdout\n"
     source += "from tidegate._cli import main; main(['replay', '--limit', '1/s', sys.argv[1]])"
     assert "install tidegate[cli]" in run_python(source, sys.executable)
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [("time\n46023.04167\n", "spreadsheet's days"), ("Date,Hour\n2026-01-05,9\n2026-01-06,10\n", "only dates")],
+)
+def test_a_doubtful_time_column_is_pointed_out(run, text, note):
+    assert note in run(text)["notes"][0]
+
+
+def test_a_cut_epoch_is_skipped(run):
+    result = run(lines("{ip},{epoch}", "who,ts\n") + "a,17672")
+    assert (result["requests"], result["skipped"]) == (5, 1)
+
+
+def test_start_up_records_do_not_hide_the_columns(run):
+    result = run('{"ts":1767571200,"msg":"starting"}\n' * 60 + CADDY)
+    assert (result["skipped"], result["algorithms"]) == (60, run(CADDY)["algorithms"])
+
+
+def test_addresses_are_grouped_as_the_middleware_would(run):
+    log = "".join(LOG.replace("2001:db8::1", f"2001:db8::{number}").splitlines(True)[-1] for number in range(5))
+    top = run(log)["algorithms"]["sliding-log"]["top_clients"]
+    assert top == [{"key": "2001:db8::/64", "requests": 5, "refused": 3}]
+
+
+@pytest.mark.parametrize(
+    ("text", "refused", "note"),
+    [
+        (lines("{epoch},{ip}", "time,ip\n"), 0, None),
+        (lines("{epoch},{ip}", "time,who\n"), 1, "no address"),
+        (lines('10.0.0.1 - - [05/Jan/2026:{time} +0000] "GET / HTTP/1.1" 200 5 "-" "-" "{ip}"'), 0, None),
+        (lines('10.0.0.1 - - [05/Jan/2026:{time} +0000] "GET / HTTP/1.1" 200 5'), 1, "no header x-forwarded-for"),
+    ],
+    ids=range(4),
+)
+def test_a_policy_finds_the_address_or_says_that_it_is_missing(run, tmp_path, text, refused, note):
+    (tmp_path / "p.toml").write_text('name = "p"\ntrusted_proxies = "10.0.0.1"\n[[rule]]\nname = "r"\nlimit = "4/hour"')
+    result = run(text, command="replay --policy p.toml --json")
+    assert (result["refused"], [note in each for each in result["notes"]]) == (refused, [True] * bool(note))

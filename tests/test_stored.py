@@ -126,7 +126,10 @@ def test_policy(folder):
         (b"shop:all/concurrent:l30000000", 5, "2001:db8:1::/48", 1),
         (b"shop:quota/day:l86400000000", 100_000, (hashed, "api.example.com"), 1600),
     ]
-    assert (shadow.terms.shadow, list(shadow.terms.limiter.limits)) == (True, ["trial/minute", "trial/hour"])
+    assert [(each.scope, shadow.key[each.name]) for each in shadow.terms.limiter._limits] == [
+        (b"shop~shadow:trial/minute:l60000000", ("", "POST", "/users/7/videos")),
+        (b"shop~shadow:trial/hour:w3600000000", ("", "POST", "/users/7/videos")),
+    ]
 
 
 def write(folder):

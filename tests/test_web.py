@@ -218,3 +218,24 @@ def test_one_switch_turns_limiting_off_and_one_call_resets_it(build, sqlite_url)
 def test_bad_options_fail_at_construction(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         frameworks.build("asgi", "1/s", **options)
+
+
+async def coroutine(request): ...
+
+
+@pytest.mark.parametrize("option", ["exempt", "charge_if", "refusal", "key", "cost"])
+def test_an_async_function_is_refused_at_once(build, two, option):
+    with pytest.raises(TypeError, match=f"{option} must be a function that is not async"):
+        build(two, **{option: coroutine})
+
+
+@pytest.mark.parametrize("option", ["exempt", "charge_if", "refusal"])
+def test_what_is_no_function_is_refused_at_once(build, two, option):
+    with pytest.raises(TypeError, match=f"{option} must be a function"):
+        build(two, **{option: ["/health"]})
+
+
+@pytest.mark.parametrize("shape", [lambda value: (value, "x"), lambda value: {"minute": value}], ids=["tuple", "dict"])
+def test_a_missing_part_of_a_key_is_the_address(build, two, shape):
+    get = build(two, key=lambda request: shape(request.header("x-key")))
+    assert statuses([get(), get(), get(), get(peer="192.0.2.2")]) == [200, 200, 429, 200]

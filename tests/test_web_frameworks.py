@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Annotated
 
 import aiohttp
@@ -19,9 +20,11 @@ from django.utils.decorators import method_decorator
 from django.views import View
 from fastapi.middleware.cors import CORSMiddleware
 from servers import Program, free_port
+from starlette.authentication import BaseUser, UnauthenticatedUser
 from test_acquire import settled
 
 from tidegate import Concurrent, Decision, Limiter
+from tidegate._http.request import name_of
 from tidegate.web import asgi, django, wsgi
 from tidegate.web.fastapi import RateLimit, install
 from tidegate.web.flask import rate_limit
@@ -173,3 +176,41 @@ def test_workers_on_a_memory_store_are_warned(command):
     with Program(*command, STORE="memory://") as server:
         storm(server.url, 40)
         assert 1 <= server.log.count('store="shm://NAME"') <= 4
+
+
+def nested(outer, inner, **options):
+    app = frameworks.fastapi_app(bool, [fastapi.Depends(inner)])
+    app.add_middleware(asgi.RateLimitMiddleware, outer, **options)
+    install(app)
+    return frameworks.asgi_client(app)
+
+
+def test_an_inner_adapter_believes_the_proxies_of_the_outer():
+    get = nested("99/hour", RateLimit("1/hour"), trusted_proxies=["192.0.2.1"])
+    assert [get(headers={"X-Forwarded-For": f"10.0.0.{n}"}).status_code for n in (1, 2, 1)] == [200, 200, 429]
+
+
+def test_one_limiter_in_two_adapters_is_charged_the_higher_cost(clock):
+    limiter = Limiter("12/hour", clock=clock)
+    get = nested(limiter, RateLimit(limiter, cost=5), headers="draft-11")
+    assert [get().headers["ratelimit"] for _ in range(2)] == ['"hour";r=7;t=3600', '"hour";r=2;t=3600']
+    assert get().status_code == 429
+
+
+def test_an_async_django_class():
+    @method_decorator(django.rate_limit("1/hour"), name="dispatch")
+    class Page(View):
+        async def get(self, request):
+            return HttpResponse()
+
+    assert [asyncio.run(Page.as_view()(RequestFactory().get("/"))).status_code for _ in range(2)] == [200, 429]
+
+
+def test_a_users_name_is_stable_or_an_error():
+    class Named(BaseUser):
+        is_authenticated, username = True, "ann"
+
+    users = [{"sub": "ann", "iat": 1}, Named(), "ann", SimpleNamespace(id=0), UnauthenticatedUser(), {}, ""]
+    assert list(map(name_of, users)) == ["ann", "ann", "ann", "0", None, None, None]
+    with pytest.raises(TypeError, match="give a key function"):
+        name_of(object())

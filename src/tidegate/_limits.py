@@ -56,13 +56,17 @@ def name_limits(limits: Limits) -> dict[str, Algorithm]:
     else:
         named = {}
         for algorithm in map(_algorithm, _unnamed(limits)):
-            name = "concurrent" if isinstance(algorithm, Concurrent) else period_name(algorithm._shape.period)
+            name = default_name(algorithm)
             if name in named:
                 raise ValueError(f"two limits would both be called {name!r}; name them in a dict")
             named[name] = algorithm
     if not 0 < len(named) <= MAX_LIMITS:
         raise ValueError(f"a limiter needs 1 to {MAX_LIMITS} limits, not {len(named)}")
     return named
+
+
+def default_name(algorithm: Algorithm) -> str:
+    return "concurrent" if isinstance(algorithm, Concurrent) else period_name(algorithm._shape.period)
 
 
 def _unnamed(limits: object) -> list[object]:

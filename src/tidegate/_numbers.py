@@ -37,6 +37,15 @@ def whole(value: Any, what: str, least: int = 0, most: int = MAX_COUNT) -> int:
     return number
 
 
+def check_function(value: object, what: str) -> None:
+    """None passes. An async function would never be run, and its result would count as true."""
+    if value is not None:
+        from inspect import iscoroutinefunction
+
+        if not callable(value) or iscoroutinefunction(value) or iscoroutinefunction(value.__call__):
+            raise TypeError(f"{what} must be a function that is not async, not {quote(value)}")
+
+
 def microseconds(value: object, what: str) -> int:
     """Seconds or a timedelta, rounded to the nearest microsecond."""
     if isinstance(value, timedelta):

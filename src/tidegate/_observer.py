@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from ._decision import Decision
-from ._numbers import quote
+from ._numbers import check_function
 
 
 class Observation(NamedTuple):
@@ -18,8 +18,7 @@ Observer: TypeAlias = Callable[[Observation], object]
 
 
 def check_observer(observer: Observer | None) -> Observer | None:
-    if observer is not None and not callable(observer):
-        raise TypeError(f"observer must be a function or None, not {quote(observer)}")
+    check_function(observer, "observer")
     return observer
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
 
+from ._limits import Limit, default_name
 from ._observer import Observation
 
 __all__ = ["Prometheus"]
@@ -26,12 +27,15 @@ class Prometheus:
     def __call__(self, seen: Observation) -> None:
         name, decision = seen.limiter or "", seen.decision
         outcome = "admitted" if decision else "shadowed" if seen.shadow else "refused"
-        # A policy's limits are called RULE/PERIOD.
-        rows = [
-            (call[0].name.partition("/")[0], row) for call, row in zip(decision._calls, decision._rows, strict=True)
-        ]
+        rows = [(_rule(call[0]), row) for call, row in zip(decision._calls, decision._rows, strict=True)]
         for rule in {rule for rule, row in rows if row[1] or outcome == "admitted"}:
             self._decisions(name, rule, outcome).inc()
         for rule in {rule for rule, row in rows if row[6]}:
             self._degraded(name, rule).inc()
         self._latency(name).observe(seen.latency)
+
+
+@functools.lru_cache(4096)
+def _rule(limit: Limit) -> str:
+    """A policy's limits are called RULE/PERIOD."""
+    return limit.name.removesuffix(f"/{default_name(limit.algorithm)}")

@@ -80,9 +80,7 @@ def _cells(path: Path, values: tuple[str, ...], only: str | None, plan: str | No
     for rule in rules.values() if only is None else [rules[known(only, rules, "rule")]]:
         if (values or only) and (key := stored_key(rule.sources, values, bound.clients)) is not None:
             for limits in rule.limits.values() if plan is None else [rule.limits.get(plan, rule.limits[""])]:
-                found += (
-                    [(Limiter(limits, store=policy._store, name=policy.name, on_error="raise"), key)] if limits else []
-                )
+                found += [(bound.limiter(limits, rule.shadow, on_error="raise"), key)] if limits else []
     if not found:
         keys = "; ".join(f"{rule.name}: {' '.join(rule.sources)}" for rule in rules.values())
         raise ValueError(f"no rule has such a key; give a value for each part of one ({keys})")

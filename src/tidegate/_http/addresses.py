@@ -74,6 +74,7 @@ class Clients:
         self._trusted = Ranges(name for name in names if name != "unix")
         self._header = forwarded_header.lower()
         self._prefix = whole(ipv6_prefix, "ipv6_prefix", least=1, most=128)
+        self.is_default = (names, self._header, self._prefix) == ([], "x-forwarded-for", 64)
         self.named = functools.lru_cache(16_384)(self._read)
 
     def _read(self, text: str) -> Client:

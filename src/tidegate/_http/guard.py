@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypedDict
 from .._decision import Decision
 from .._limiter import Limiter
 from .._limits import Limits
+from .._numbers import check_function
 from .addresses import Clients
 from .charges import Charge, Rules, Terms
 from .headers import Refusal, Style, check_style, refuse
@@ -52,6 +53,9 @@ class Guard:
             raise TypeError(
                 f"there is no option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}"
             )
+        for name, value in (*options.items(), ("the limiter's chooser", source)):
+            if callable(value) or name in ("exempt", "refusal", "charge_if"):
+                check_function(value, name)
         self._exempt, self._refusal = options.pop("exempt", None), options.pop("refusal", None)
         self._unchecked = True
         self.rules: Callable[[], Rules]
@@ -64,6 +68,9 @@ class Guard:
 
     def admit(self, rules: Rules, request: Request, tab: Tab, blocking: bool) -> Coroutine[Any, Any, Charge | None]:
         """Charges the request, and holds it for any delay. The result is the charge that was refused, if any."""
+        if tab.clients and rules.clients.is_default:  # An outer adapter knows of the proxies.
+            request._clients = tab.clients
+        tab.clients = request._clients
         exempt = not (self.enabled and rules.covers(request)) or (self._exempt and self._exempt(request))
         charges = [] if exempt else rules.charges(request)
         if self._unchecked and charges:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeAlias
 
-from .._numbers import MAX_COUNT, quote, whole
+from .._numbers import MAX_COUNT, check_function, quote, whole
 from .addresses import Clients
 from .request import Request
 
@@ -34,8 +34,13 @@ def digest(text: str | bytes) -> str:
 
 def credential(request: Request, header: str) -> str:
     """The header's one value, or "". Of several, there is no telling which the application will believe."""
-    value = (request.header(header) or "").strip()
-    return "" if "," in value else value.rpartition(" ")[2] if header == "authorization" else value
+    value = request.header(header) or ""
+    return "" if "," in value else bare(value, header)
+
+
+def bare(value: str, header: str | None) -> str:
+    """Without the scheme of an Authorization, which a client can spell in many ways."""
+    return value.strip().rpartition(" ")[2] if header == "authorization" else value.strip()
 
 
 def tame(key: Any) -> Any:
@@ -53,14 +58,23 @@ def key_reader(option: KeyOption) -> Reader:
         readers = {name: key_reader(each) for name, each in option.items()}
         return lambda request: {name: read(request) for name, read in readers.items()}
     if callable(option):
+        check_function(option, "key")
         return functools.partial(_called, option)
     parts = [_source(name) for name in (option if isinstance(option, list | tuple) and option else [option])]
     return parts[0] if len(parts) == 1 else lambda request: tuple([read(request) for read in parts])
 
 
 def _called(function: Reader, request: Request) -> Any:
-    key = function(request)
-    return ("ip", request.address) if key is None else tame(key)
+    return tame(_filled(function(request), request))
+
+
+def _filled(key: Any, request: Request) -> Any:
+    """Where a part is missing, the address stands in, in a form that no value of a client's has."""
+    if isinstance(key, Mapping):
+        return {name: _filled(each, request) for name, each in key.items()}
+    if isinstance(key, tuple) and None in key:
+        return "ip", request.address, *(part for part in key if part is not None), len(key)
+    return ("ip", request.address) if key is None else key
 
 
 def _source(name: Any) -> Reader:
@@ -92,7 +106,7 @@ def stored_key(sources: Sequence[str], values: Sequence[str], clients: Clients) 
         if source == "ip" and not is_address:
             return None
         if source == "ip" or header_name(source):
-            value = client.key if is_address else _disguised(value)
+            value = client.key if is_address else _disguised(bare(value, header_name(source)))
         parts.append(tame(value))
     return parts[0] if len(parts) == 1 else tuple(parts)
 

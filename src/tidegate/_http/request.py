@@ -5,10 +5,27 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
+from uuid import UUID
 
 from .addresses import Client, Clients
+
+_NAMING = ("id", "pk", "sub", "user_id", "username", "identity")
+
+
+def name_of(user: Any) -> str | None:
+    """A name that is the same at each request, as `str(user)` need not be. None for an anonymous user."""
+    if user is None or not getattr(user, "is_authenticated", user or user == 0):
+        return None
+    if isinstance(user, str | int | UUID):
+        return str(user)
+    for field in _NAMING:
+        with suppress(NotImplementedError):  # Starlette's base class.
+            if (name := user.get(field) if isinstance(user, Mapping) else getattr(user, field, None)) is not None:
+                return str(name)
+    raise TypeError(f'key="user" needs a user with one of {", ".join(_NAMING)}; for others, give a key function')
 
 
 class Request:

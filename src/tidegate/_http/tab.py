@@ -8,11 +8,13 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from .._calls import Costs, for_decision
 from .._decision import Decision
 from .._engine import BLOCK, HIT, STOOD_IN
 from .._errors import StoreError
 from .._numbers import SECOND
 from .._pacing.waiters import TaskWaiter, ThreadWaiter, finish
+from .addresses import Clients
 from .charges import Charge
 from .headers import Headers, limit_headers
 
@@ -20,10 +22,11 @@ KEY = "tidegate.tab"  # In a scope or an environ.
 
 
 class Tab:
-    __slots__ = ("_keeper", "_renew_at", "_renew_every", "charges", "leases", "refundable", "style")
+    __slots__ = ("_keeper", "_renew_at", "_renew_every", "charges", "clients", "leases", "refundable", "style")
 
     def __init__(self) -> None:
         self.charges: list[Charge] = []  # Those that are enforced.
+        self.clients: Clients | None = None
         self.style: str | None = None
         self.leases: tuple[Charge, ...] = ()
         self.refundable: tuple[Charge, ...] = ()
@@ -36,10 +39,10 @@ class Tab:
         for charge in charges:
             terms = charge.terms
             limiter = terms.limiter
-            if self.charges and self._has_paid(charge):
+            if (cost := self._owed(charge) if self.charges else charge.cost) is None:
                 continue
-            if not limiter._gate or (decision := limiter._gate.decide(HIT, charge.key, charge.cost)) is None:
-                decision = limiter.hit(charge.key, charge.cost) if blocking else await self._hit_async(charge)
+            if not limiter._gate or (decision := limiter._gate.decide(HIT, charge.key, cost)) is None:
+                decision = limiter.hit(charge.key, cost) if blocking else await self._hit_async(charge, cost)
             charge.decision = decision
             if not terms.shadow:
                 self.charges.append(charge)
@@ -61,15 +64,25 @@ class Tab:
                 await waiter.pause(waiter.deadline)
         return None
 
-    def _has_paid(self, charge: Charge) -> bool:
-        return any(old.terms.limiter is charge.terms.limiter and old.key == charge.key for old in self.charges)
+    def _owed(self, charge: Charge) -> Any:
+        """If an outer adapter has charged this limiter and key, only what this one asks beyond that, or None."""
+        limiter = charge.terms.limiter
+        for old in self.charges:
+            if old.terms.limiter is limiter and old.key == charge.key:
+                paid, asked = (for_decision(limiter._limits, each.key, each.cost)[0] for each in (old, charge))
+                rest = {new[0].name: max(0, new[2] - was[2]) for was, new in zip(paid, asked, strict=True)}
+                if not any(rest.values()):
+                    return None
+                self.charges.remove(old)
+                return rest
+        return charge.cost
 
-    async def _hit_async(self, charge: Charge) -> Decision:
+    async def _hit_async(self, charge: Charge, cost: Costs) -> Decision:
         """If the request is cancelled while the store answers, its lease is still noted, and so released."""
         limiter = charge.terms.limiter
         if not (limiter._has_leases and limiter._is_remote):
-            return await limiter.hit_async(charge.key, charge.cost)
-        asking = asyncio.ensure_future(limiter.hit_async(charge.key, charge.cost))
+            return await limiter.hit_async(charge.key, cost)
+        asking = asyncio.ensure_future(limiter.hit_async(charge.key, cost))
         try:
             return await asyncio.shield(asking)
         except asyncio.CancelledError:

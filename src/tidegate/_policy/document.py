@@ -11,7 +11,7 @@ from typing import Any, get_args
 from .._fallback import OnError
 from .._http.addresses import Clients, Ranges
 from .._http.headers import Style
-from .._http.keys import credential, digest
+from .._http.keys import bare, credential, digest
 from .._http.request import Request
 from .._limits import check_name
 from .._numbers import quote, whole
@@ -88,10 +88,10 @@ class Document:
     def exempts(self, request: Request) -> bool:
         if self._exempt.networks and request._client().ip in self._exempt:
             return True
-        # With dots in it, a path may mean something else to the application.
+        # With a dot segment in it, a path may mean something else to the application.
         return (
             bool(self._exempt_paths)
-            and "/." not in request._path()
+            and not re.search(r"/\.\.?([/;\\]|$)", request._path())
             and any(map(self._exempt_paths.find, request._spellings()))
         )
 
@@ -124,7 +124,7 @@ class Plans:
                 for key in some(keys, str):
                     if key.startswith("sha256:") and not re.fullmatch("sha256:[0-9a-fA-F]{64}", key):
                         raise ValueError("sha256: must be followed by 64 hex digits")
-                    hashed = key[7:].lower() if key.startswith("sha256:") else digest(key)
+                    hashed = key[7:].lower() if key.startswith("sha256:") else digest(bare(key, self.header))
                     if (other := self._by_digest.setdefault(hashed, plan)) != plan:
                         raise ValueError(f"one of its keys is also in the plan {other!r}")
         return list(value)
@@ -134,4 +134,4 @@ class Plans:
         return value if self.names is None else self.of_key(value)
 
     def of_key(self, key: str) -> str:
-        return self._by_digest.get(digest(key), self.default)
+        return self._by_digest.get(digest(bare(key, self.header)), self.default)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._algorithms import Algorithm
 from .._clock import ManualClock
 from .._errors import StoreError
 from .._http.addresses import Clients
@@ -73,6 +74,8 @@ class Policy:
         try:
             new = document.read(self._path)
             store = self._store if self._own_store or new.store == self._document.store else open_store(new.store)
+            if self._store._shared and not store._shared:
+                raise ValueError("in memory each process would admit the whole limit; that change needs a restart")
         except (OSError, ValueError, ImportError, StoreError) as error:
             log.error("keeping the old policy, because the new one is broken: %s", error)
             return False
@@ -155,20 +158,23 @@ class Bound(Rules):
             groups[-1].append(rule)
         return [(self.terms(group, plan), [(rule, tuple(limits[rule])) for rule in group]) for group in groups]
 
+    def limiter(self, named: dict[str, Algorithm], shadow: bool, **options: Any) -> Limiter:
+        """A shadow rule's state is kept apart, so that its bans do not come true when it goes live."""
+        limiter = Limiter(named, store=self._store, name=self.document.name, clock=self._policy._clock, **options)
+        if salt := self._policy._salt + "~shadow" * shadow:
+            limiter._bind(named, salt)
+        return limiter
+
     def terms(self, rules: Sequence[Rule], plan: str) -> Terms:
         policy, shadow = self._policy, rules[0].shadow
         limits = {rule: rule.limits.get(plan, rule.limits[""]) for rule in rules}
         named = {name: algorithm for own in limits.values() for name, algorithm in own.items()}
-        limiter = Limiter(
+        limiter = self.limiter(
             named,
-            store=self._store,
-            name=self.document.name,
-            clock=policy._clock,
+            shadow,
             on_error="allow" if shadow and self.document.on_error != "local" else self.document.on_error,
             observer=functools.partial(_report_shadow, policy._observer) if shadow else policy._observer,
         )
-        if policy._salt:
-            limiter._bind(named, policy._salt)
 
         def refund(status: int) -> dict[str, int] | None:
             free = [rule for rule in rules if rule.statuses is not None and status not in rule.statuses]

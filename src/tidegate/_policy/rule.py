@@ -39,6 +39,7 @@ class Rule:
         self._cost = table.get(
             "cost", lambda value: cost_reader(value if type(value) is str else of_kind(value, int)), 1
         )
+        table.get("cost", self._check_cost, None)
         self._costs = table.get("costs", _costs, {})
         self.statuses = table.get("count_statuses", _statuses, None)
         self.ban = table.get("ban", _seconds, None)
@@ -59,6 +60,11 @@ class Rule:
             return {f"{self.name}/{name}": algorithm for name, algorithm in name_limits(limits).items()}
         except ValueError as error:
             raise ValueError(str(error).replace("name them in a dict", "give one a rule of its own")) from None
+
+    def _check_cost(self, cost: object) -> None:
+        for name, algorithm in self.limits[""].items():
+            if isinstance(cost, int) and 0 < algorithm._shape.capacity < cost:
+                raise ValueError(f"it is more than {name} can hold, so every request would be refused")
 
     def _plans(self, value: Any, names: Collection[str] | None) -> dict[str, dict[str, Algorithm]]:
         plans = {}
@@ -173,5 +179,7 @@ def _costs(value: Any) -> PathTree[tuple[set[str], int]]:
     for route, cost in of_kind(value, dict).items():
         with at(quote(route)):
             methods, slash, path = route.partition("/")
+            if not slash and not methods.isupper():
+                raise ValueError("write methods in capitals, a path that starts with /, or both")
             tree.add(pattern(slash + path or "*"), (_methods(methods.split()), whole(cost, "the cost")))
     return tree

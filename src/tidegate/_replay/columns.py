@@ -8,9 +8,9 @@ from typing import NamedTuple
 from .._numbers import quote
 from .times import looks_like_time
 
-_TIMES = "timestamp @timestamp ts time_iso8601 time_local datetime date_time time date msec start_time created_at"
+_TIMES = "timestamp @timestamp ts time_iso8601 time_local datetime date_time time date msec start_time created_at epoch"
 _USUAL = {
-    "address": "request.client_ip request.remote_ip remote_addr client_ip remote_ip",
+    "address": "request.client_ip request.remote_ip remote_addr client_ip remote_ip clientip ip ip_address",
     "method": "method request.method request_method",
     "path": "request_uri request.uri uri path url request",
     "host": "host request.host http_host",
@@ -37,8 +37,11 @@ class Columns(NamedTuple):
             return plain(self.time) if plain(self.time) in sample else None
         usual = [name for name in _TIMES.split() if name in sample]
         dated = [name for name, value in sample.items() if re.search(r"\d:\d\d", value) and looks_like_time(value)]
-        usual.sort(key=lambda name: (name not in dated, not looks_like_time(sample[name])))
-        return next((name for name in usual if name in dated or not dated), dated[0] if len(dated) == 1 else None)
+        sure = dated + [
+            name for name in usual if re.match(r"\d{10}", sample[name])
+        ]  # A small number may be a duration.
+        usual.sort(key=lambda name: (name not in sure, not looks_like_time(sample[name])))
+        return next((name for name in usual if name in sure or not sure), dated[0] if len(dated) == 1 else None)
 
     def choose(self, sample: Mapping[str, str], by_address: bool) -> list[str | None]:
         shown = quote(", ".join(sample))

@@ -14,6 +14,7 @@ from .times import looks_like_time
 Rows: TypeAlias = Iterator[tuple[int, Sequence[Any] | str]]
 
 _HEAD = 50  # Lines by which the format and the columns are told.
+_JSON_HEAD = 2000  # A server's start-up records may come first.
 _START = (
     r"\s*(?:(?P<host>[\w.-]+):\d+ (?=\S+ \S+ \S+ \[))?(?P<remote_addr>\S+) \S+ (?P<user>[^\[]{1,500}) "
     r"\[(?P<time>\d\d/\w{3}/\d{4}:[^\]]{8,30})\](?P<none>\Z.)?"
@@ -21,7 +22,8 @@ _START = (
 _QUOTED = r'(?:[^"\\]|\\.)*+'
 _REST = (
     rf' "(?:(?P<method>[A-Z]+) (?P<path>[^" ]+))?{_QUOTED}" (?P<status>\d{{3}}) (?P<bytes>\d+|-)'
-    rf'(?: "(?P<referer>{_QUOTED})" "(?P<user_agent>{_QUOTED})")?'
+    rf'(?: "(?P<referer>{_QUOTED})" "(?P<user_agent>{_QUOTED})"'
+    rf'(?: "(?P<http_x_forwarded_for>{_QUOTED})")?)?'
 )
 _POINTS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")  # Thousands, where spreadsheets separate fields by semicolons.
 _ACCESS, _WHOLE_ACCESS = re.compile(_START), re.compile(_START + _REST)
@@ -35,7 +37,7 @@ def rows(lines: Iterator[str], columns: Columns) -> Rows:
     if not filled:
         return iter(())
     if 2 * len(objects) >= len(filled) or (objects and not any(map(_ACCESS.match, filled))):
-        return _json_rows(lines, objects, columns)
+        return _json_rows(lines, columns)
     if any(map(_ACCESS.match, filled)):
         return _access_rows(lines, columns)
     if "\0" in filled[0]:
@@ -59,9 +61,10 @@ def _access_rows(lines: Iterable[str], columns: Columns) -> Rows:
 def _record(line: str) -> dict[str, str] | None:
     try:
         data = json.loads(line, parse_float=str, parse_int=str, strict=False)
-        return _flat(data, "") if isinstance(data, dict) else None
+        record = _flat(data, "") if isinstance(data, dict) else None
     except (ValueError, RecursionError):
         return None
+    return record | {"time": _time_of(record, "time")} if record and _is_split(record, "time") else record
 
 
 def _flat(data: dict[str, Any], prefix: str) -> dict[str, str]:
@@ -76,12 +79,12 @@ def _flat(data: dict[str, Any], prefix: str) -> dict[str, str]:
     return flat
 
 
-def _json_rows(lines: Iterable[str], head: list[dict[str, str]], columns: Columns) -> Rows:
-    names = columns.choose(
-        {name: value for record in reversed(head) for name, value in record.items()}, by_address=True
-    )
+def _json_rows(lines: Iterable[str], columns: Columns) -> Rows:
+    head = list(itertools.islice(lines, _JSON_HEAD))
+    sample = {name: value for line in reversed(head) for name, value in (_record(line) or {}).items()}
+    names = columns.choose(sample, by_address=True)
     needed = [name for name in names[:3] if name]
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(itertools.chain(head, lines), 1):
         if (record := _record(line)) is None:
             if line.strip():
                 yield number, "it is not a JSON object"

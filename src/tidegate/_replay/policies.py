@@ -55,6 +55,8 @@ class PolicyRun:
             *(f"header:{name}" for name in self._document.header_names()),
         )
         self.refused = 0
+        self._forwarded = self._document.addressing["forwarded_header"]
+        self._sees_proxies = False
         self._present: set[str] = set()
         self._terms: dict[int, Terms] = {}
         self._tallies: dict[tuple[str, Algorithm], _Tally] = {}
@@ -74,6 +76,8 @@ class PolicyRun:
             method, target, *_rest = target.split(" ")
             self._present.add("method")
         request = PlainRequest(self._rules.clients, address or "", method, target, headers)
+        self._present |= {"address"} if address else set()
+        self._sees_proxies |= request._client().is_proxy and not request.header(self._forwarded)
         charges = self._rules.charges(request) if self._rules.covers(request) else []
         self._terms |= {id(charge.terms): charge.terms for charge in charges}
         status = given.get("status") or ""
@@ -152,7 +156,9 @@ class PolicyRun:
             "host": any(rule.hosts for rule in rules),
             "status": any(rule.statuses is not None for rule in rules),
         }
-        needed[f"header:{self._document.addressing['forwarded_header']}"] = False
+        needed[f"header:{self._forwarded}"] = self._sees_proxies
+        if "address" not in self._present and any(rule.addresses or "ip" in rule.sources for rule in rules):
+            yield "The log has no address, so rules by address saw one client. Name its column with --key."
         for name in self.extras:
             if needed.get(name, True) and name not in self._present:
                 yield f"The log has no {name.replace(':', ' ')}, so rules that use it saw none."

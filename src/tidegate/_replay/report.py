@@ -35,6 +35,9 @@ class Report:
     refused: int = 0  # Under a policy, by any rule.
     notes: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.notes += self.traffic.doubts()
+
     def as_json(self) -> dict[str, Any]:
         start, end = (moment(instant).isoformat() for instant in span_of(self.traffic))
         count = len(self.traffic.times)

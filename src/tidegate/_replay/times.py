@@ -35,6 +35,7 @@ class Times:
     def __init__(self, zone: tzinfo | None = None, date_order: str | None = None) -> None:
         self._zone, self._order = zone, date_order
         self._seen: dict[str, str] = {}  # An example of a time with no zone, and of one that is not in UTC.
+        self._has_epochs = False
 
     def read(self, text: str) -> int:
         """Raises ValueError or Ambiguous."""
@@ -52,6 +53,9 @@ class Times:
             instant = _midnight(day, offset) + (int(hour) * 3600 + int(minute) * 60 + int(second)) * SECOND
             return instant + int(Decimal(fraction).scaleb(6)) if fraction else instant
         if match := _NUMBER.fullmatch(text):  # Seconds, or from 12 digits on, milli-, micro- or nanoseconds.
+            if len(match[1]) < 10 and self._has_epochs:  # It was cut.
+                raise ValueError
+            self._has_epochs = len(match[1]) >= 10
             return int(Decimal(text.replace(",", ".")).scaleb(6 - 3 * max(0, (len(match[1]) - 9) // 3)))
         moment = self._moment(text)
         if not self._zone and moment.utcoffset() != timedelta():

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .._numbers import MAX_COUNT, quote
+from .._http.addresses import Clients
+from .._numbers import DAY, MAX_COUNT, SECOND, quote
 from . import formats
 from .columns import Columns
 from .times import Ambiguous, Times
@@ -49,6 +50,17 @@ class Traffic:
     def skip(self, where: Skip) -> None:
         self.skipped += 1
         self.first_skips += [where][: _SKIPS_KEPT - len(self.first_skips)]
+
+    def doubts(self) -> list[str]:
+        """Signs that the time column is the wrong one."""
+        if self.times[-1] < 10**9 * SECOND:
+            return [
+                "The times are small numbers, and were read as seconds. If they are a spreadsheet's days, or dates "
+                "such as 20260115, save them as 2026-01-15 09:30:00."
+            ]
+        if len(self.times) > 1 and not self.times[0] % (DAY // 96) and not np.ptp(self.times % DAY):
+            return ["Every request has the same time of day. If the column holds only dates, name another with --time."]
+        return []
 
 
 def read(
@@ -89,7 +101,17 @@ def read(
     order = np.argsort(np.asarray(instants), kind="stable")
     traffic.times, traffic.keys, traffic.names = np.asarray(instants)[order], np.asarray(keys)[order], list(numbers)
     traffic.costs = np.asarray(costs)[order] if columns.cost else None
+    if not describe:
+        _group_addresses(traffic)
     return traffic
+
+
+def _group_addresses(traffic: Traffic) -> None:
+    """As the middleware does: without ports, and IPv6 by its /64."""
+    named, numbers = Clients().named, dict[Any, int]()
+    names = (client.key if name and ":" in name and (client := named(name)).ip else name for name in traffic.names)
+    traffic.keys = np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int32)[traffic.keys]
+    traffic.names = list(numbers)
 
 
 def _lines(path: str, advance: Advance) -> Iterator[str]:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, Unpack
 from .._http.addresses import Clients
 from .._http.guard import Guard, Options, Source
 from .._http.headers import Refusal
-from .._http.request import Request
+from .._http.request import Request, name_of
 from .._http.tab import KEY, Tab
 
 __all__ = ["RateLimitMiddleware"]
@@ -96,10 +96,7 @@ class _ScopeRequest(Request):
 
     @property
     def user(self) -> str | None:
-        user = self._source.get("user")
-        if not getattr(user, "is_authenticated", user):
-            return None
-        return str(getattr(user, "id", None) or getattr(user, "username", None) or getattr(user, "identity", user))
+        return name_of(self._source.get("user"))
 
     @property
     def route(self) -> str:

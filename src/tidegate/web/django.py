@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, cast
 
@@ -75,9 +76,16 @@ def rate_limit(limiter_or_policy: Source, **options: Unpack[Options]) -> Callabl
         async def limited_async(request: Any, *args: Any, **kwargs: Any) -> Any:
             return await serve(False, view, request, args, kwargs)
 
-        return cast(_View, functools.wraps(view)(limited_async if iscoroutinefunction(view) else limited))
+        return cast(_View, functools.wraps(view)(limited_async if _is_async(view) else limited))
 
     return decorate
+
+
+def _is_async(view: Any) -> bool:
+    """`dispatch` is a plain method even in an async class, which `method_decorator` binds in a partial."""
+    bound = inspect.unwrap(view, stop=lambda each: isinstance(each, functools.partial))
+    owner = getattr(getattr(bound, "func", None), "__self__", None)
+    return iscoroutinefunction(view) or getattr(owner, "view_is_async", False)
 
 
 async def _conclude(tab: Tab, response: Any, blocking: bool) -> Any:

@@ -11,6 +11,7 @@ from .._decision import Decision
 from .._http.guard import Guard, Options, Source
 from .._http.headers import Refusal, as_text
 from .._http.tab import KEY
+from . import decision_of
 from .asgi import RateLimitMiddleware, _App, _flatten, _ScopeRequest
 
 __all__ = ["RateLimit", "install"]
@@ -28,7 +29,7 @@ class _Refused(Exception):
 
 
 class RateLimit:
-    """For `Depends`, on a route, a router or the application. Its value is the decision, or None if exempt."""
+    """For `Depends`, on a route, a router or the application. Its value is that of `decision_of`."""
 
     def __init__(self, limiter_or_policy: Source, **options: Unpack[Options]) -> None:
         self._guard = Guard(limiter_or_policy, options)
@@ -36,13 +37,13 @@ class RateLimit:
     async def __call__(self, connection: HTTPConnection) -> Decision | None:
         if not (tab := connection.scope.get(KEY)) or _Refused not in connection.app.exception_handlers:
             raise RuntimeError("RateLimit needs tidegate.web.fastapi.install(app)")
-        rules, before = self._guard.rules(), len(tab.charges)
+        rules = self._guard.rules()
         request = _ScopeRequest(rules.clients, connection.scope, connection.app)
         request.native = connection
         if refused := await self._guard.admit(rules, request, tab, False):
             raise _Refused(self._guard.refusal(request, refused))
         tab.keep_alive()
-        return tab.charges[-1].decision if len(tab.charges) > before else None
+        return decision_of(connection)
 
 
 class _Carrier(RateLimitMiddleware):

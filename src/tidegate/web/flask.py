@@ -10,7 +10,7 @@ import flask
 
 from .._http.guard import Guard, Options, Source
 from .._http.headers import as_text
-from .._http.request import EnvironRequest
+from .._http.request import EnvironRequest, name_of
 from .._http.tab import KEY, SyncBody, Tab
 from .._pacing.waiters import finish
 
@@ -28,8 +28,7 @@ class _FlaskRequest(EnvironRequest):
 
     @property
     def user(self) -> str | None:
-        user = flask.g.get("user")
-        return super().user if user is None else str(getattr(user, "id", user))
+        return name_of(flask.g.get("user")) or super().user
 
 
 def rate_limit(limiter_or_policy: Source, **options: Unpack[Options]) -> Callable[[_View], _View]:
