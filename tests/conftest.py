@@ -41,7 +41,8 @@ def memory(request):
 def shm_url():
     url = f"shm://test-{uuid.uuid4().hex}"
     yield url
-    remove_store(url)
+    if tidegate.NATIVE:
+        remove_store(url)
 
 
 @pytest.fixture

@@ -1,11 +1,13 @@
 """Waiting in turn."""
 
 import asyncio
+import contextlib
 import math
 import os
 import signal
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import model
 import pytest
@@ -13,6 +15,7 @@ import uvloop
 from servers import eventually
 
 from tidegate import Concurrent, Limiter, RateLimited, TokenBucket
+from tidegate._pacing import waiters
 from tidegate._pacing.waiters import TaskWaiter
 
 
@@ -270,3 +273,38 @@ def test_ctrl_c_leaves_the_line_sound():
         limiter.acquire(timeout=3600)
     signal.signal(signal.SIGINT, handler)
     assert not limiter._waiting
+
+
+@contextlib.contextmanager
+def stopped_loop(call):
+    """A loop that has started the call and is no longer running."""
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(call)
+    loop.run_until_complete(asyncio.sleep(0))
+    yield loop, task
+    task.cancel()
+    loop.run_until_complete(asyncio.wait([task]))
+    loop.close()
+
+
+def test_a_task_whose_loop_is_not_running_is_passed_over_and_keeps_a_place():
+    limiter = Limiter("2/day")
+    limiter.hit("", 2)
+    with stopped_loop(limiter.acquire_async()) as (loop, task):
+        with pytest.raises(RateLimited):
+            limiter.acquire(timeout=1)
+        limiter.reset()
+        assert limiter.acquire().remaining == 1
+        assert loop.run_until_complete(task).remaining == 0
+
+
+def test_a_loop_that_stops_later_is_noticed(monkeypatch):
+    monkeypatch.setattr(waiters, "_NAP", 1000)
+    limiter = Limiter("2/day")
+    limiter.hit("", 2)
+    with stopped_loop(limiter.acquire_async()) as (loop, _), ThreadPoolExecutor() as threads:
+        behind = []
+        loop.call_soon(lambda: behind.append(threads.submit(limiter.acquire)))
+        loop.run_until_complete(settled(lambda: waiting(limiter) == 2))
+        limiter.reset()
+        assert behind[0].result(30).remaining == 1

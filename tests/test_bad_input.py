@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from tidegate import LeakyBucket, Limiter, ManualClock, Rate, SlidingSlots, TokenBucket
+from tidegate import LeakyBucket, Limiter, ManualClock, Rate, SlidingSlots, Store, TokenBucket, open_store, remove_store
 
 BAD_KEYS = [
     (None, TypeError, "not None"),
@@ -134,3 +134,16 @@ def test_what_cannot_be_settled(limiter):
 def test_bad_construction(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_a_store_is_opened_and_removed_by_url():
+    with pytest.raises(TypeError, match="open_store"):
+        Store()
+    with pytest.raises(ValueError, match="URL"):
+        remove_store(open_store("memory://"))
+
+
+def test_a_bad_option_shows_no_password():
+    with pytest.raises(ValueError, match="timeout") as caught:
+        open_store("redis://127.0.0.1?timeout=1;password=hunter2")
+    assert "hunter2" not in str(caught.value)

@@ -10,7 +10,7 @@ import aiohttp
 import httpx
 import pytest
 import requests
-from servers import Site
+from servers import Site, free_port
 from urllib3 import Retry
 
 from tidegate import Concurrent, Limiter, RateLimited
@@ -137,6 +137,27 @@ def test_urllib3s_own_retries_are_paced(limiter, site, clock):
     site.script = [(500, {}, b""), (503, {"Retry-After": "200"}, b"")]
     adapter = requests.adapters.HTTPAdapter(max_retries=Retry(3, status_forcelist=[500, 503], allowed_methods=None))
     assert (with_requests(limiter, site.url, adapter=adapter), clock.now) == (200, 201)
+
+
+@pytest.mark.parametrize("store_is_up", [True, False])
+def test_the_pauses_before_resending(post, site, clock, store_is_up):
+    store = None if store_is_up else f"redis://127.0.0.1:{free_port()}"
+    limiter = Limiter("100/s", store=store, name="n", clock=clock)
+    site.script = [(429, {}, b""), (429, {"Retry-After": "soon"}, b""), (503, {"Retry-After": "20"}, b"")]
+    assert (post(limiter, site.url, resend=3), clock.now) == (200, 1 + 2 + 20)
+
+
+def test_a_body_that_cannot_be_decoded_frees_its_lease(post, site, redis_url):
+    limiter = Limiter(Concurrent(2), store=f"{redis_url}?timeout=20", name=site.url)
+    site.script = [(200, {"Content-Encoding": "gzip"}, b"x" * 5_000_000)]
+    with pytest.raises((httpx.DecodingError, requests.RequestException, aiohttp.ClientError)):
+        post(limiter, site.url)
+    assert limiter.peek("127.0.0.1").remaining == 2
+
+
+def test_an_unknown_option_is_named(limiter):
+    with pytest.raises(TypeError, match="no option 'max_retries'"):
+        Adapter(limiter, max_retries=3)
 
 
 NOW = 1_798_218_000

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 
 import pytest
+from test_acquire import stopped_loop
 
 from tidegate import Hierarchy, RateLimited, Share
 
@@ -108,3 +109,24 @@ def test_threads_and_cancelled_tasks_leave_nobody_waiting():
 def test_an_impossible_tree_is_an_error(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_a_task_whose_loop_is_not_running_holds_up_no_leaf(clock):
+    tree = Hierarchy(link(), clock)
+    tree.hit("a", 50)
+    with stopped_loop(tree.acquire_async("a", 50)):
+        assert all(tree.acquire(leaf, 50) for leaf in "bcbca")
+
+
+def test_blocking_while_a_task_of_the_same_loop_waits_is_an_error(clock):
+    tree = Hierarchy(link(), clock)
+    tree.hit("a", 50)
+
+    async def main():
+        task = asyncio.ensure_future(tree.acquire_async("a", 50))
+        await asyncio.sleep(0)
+        with pytest.raises(RuntimeError, match="acquire_async"):
+            tree.acquire("b", 50)
+        await task
+
+    asyncio.run(main())

@@ -85,3 +85,25 @@ def test_the_same_verdicts_as_nginx(clock, options, capacity, burst):
                 else:
                     client.settimeout(10)
                     assert client.recv(12)[9:] == (b"200" if decision else b"503")
+
+
+def test_a_block_holds_back_calls_that_are_booked(make, clock):
+    limiter = make(LeakyBucket("1/s", capacity=5))
+
+    async def call(timeout):
+        try:
+            await limiter.acquire_async(timeout=timeout)
+        except RateLimited as refusal:
+            return "refused", refusal.decision.retry_after
+        return clock.now
+
+    async def main():
+        clock._alarms.append(0)  # Holds the clock until all are booked.
+        calls = asyncio.gather(*map(call, [None, None, 5, None]))
+        await settled(lambda: limiter.peek().remaining == 1)
+        limiter.block("", 30)
+        clock._alarms.remove(0)
+        return await calls
+
+    first, second, hurried, last = asyncio.run(main())
+    assert (first, second, hurried, last) == (0, 30, ("refused", 29), 31)

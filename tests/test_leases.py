@@ -162,3 +162,35 @@ def test_a_methods_limiter_and_key_are_found_at_each_call(clock):
         one.hurried()
     other.user = "b"
     assert (other.patient(), one.patient()) == (0, 1)
+
+
+def test_the_decorator_needs_its_limiter():
+    @limited
+    def send(text=""):
+        return text
+
+    for call in (send, lambda: send("hello"), lambda: send(text="hello")):
+        with pytest.raises(TypeError, match=r"@limited\(limiter\)"):
+            call()
+
+
+def test_a_release_during_an_outage_is_sent_afterwards(server):
+    limiter = Limiter(Concurrent(3, lease=3600), store=server.url, name="n")
+    eventually(lambda: not limiter.peek().degraded)
+    held = [limiter.hit() for _ in range(3)]
+    with server.frozen():
+        limiter.release(held[0])
+        limiter.release(held[1])
+    eventually(lambda: not (now := limiter.peek()).degraded and now.remaining == 2)
+
+
+def test_a_loop_that_shuts_down_leaves_no_lease(shared_url):
+    limiter = Limiter(Concurrent(40, lease=3600), store=shared_url, name=uuid.uuid4().hex)
+
+    async def main():
+        tasks = [asyncio.ensure_future(limiter.release_async(limiter.hit())) for _ in range(40)]
+        await asyncio.sleep(0)
+        return tasks
+
+    asyncio.run(main())
+    assert room(limiter) == [40]

@@ -1,13 +1,16 @@
 """Deadlines, `on_error`, and coming back."""
 
 import asyncio
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from servers import Relay, eventually, free_port
 from test_limiter import burst
 
 from tidegate import Limiter, StoreError
+from tidegate._stores.redis import nodes
 
 each_way = pytest.mark.parametrize(
     "hit", [lambda limiter: limiter.hit(), lambda limiter: asyncio.run(limiter.hit_async())], ids=["sync", "async"]
@@ -106,3 +109,34 @@ def test_a_server_that_stops_taking_writes_is_an_outage(server, cause, cure):
     server(*cure)
     eventually(lambda: not limiter.peek().degraded)
     assert limiter.hit().remaining == 4
+
+
+def test_a_crowd_of_threads_is_not_an_outage(server, monkeypatch):
+    """Connecting takes the processor, which the threads have to share. Here a lock stands for it."""
+    processor, connect = threading.Lock(), nodes.connect
+
+    def slowly(*arguments, **options):
+        with processor:
+            time.sleep(0.02)
+        return connect(*arguments, **options)
+
+    monkeypatch.setattr(nodes, "connect", slowly)
+    limiter, gate = Limiter("10/hour", store=f"{server.url}?timeout=2", name="n"), threading.Barrier(200)
+    with ThreadPoolExecutor(200) as threads:
+        decisions = list(threads.map(lambda _: (gate.wait(), limiter.hit())[1], range(200)))
+    assert (sum(map(bool, decisions)), any(each.degraded for each in decisions)) == (10, False)
+
+
+def test_a_busy_default_executor_holds_up_no_call(sqlite_url):
+    limiter, done = Limiter("5/hour", store=sqlite_url, name="n"), threading.Event()
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        loop.run_in_executor(None, done.wait)
+        try:
+            return await asyncio.wait_for(limiter.hit_async(), 30)
+        finally:
+            done.set()
+
+    assert asyncio.run(main()).remaining == 4

@@ -151,6 +151,9 @@ def test_tls(tmp_path):
         assert not on(redis.Redis("127.0.0.1", port, ssl=True, ssl_ca_certs=certificate), "1000/hour").hit()
         with pytest.raises(StoreError, match=r"cannot use .*certificate verify failed"):
             on(f"rediss://127.0.0.1:{port}").hit()
+        for no_certificate in (key, tmp_path, tmp_path / "missing"):
+            with pytest.raises(StoreError, match="cannot use"):
+                on(f"rediss://127.0.0.1:{port}?ssl_ca_certs={no_certificate}").hit()
 
 
 @pytest.mark.parametrize("kind", [redis.Redis, redis.asyncio.Redis])

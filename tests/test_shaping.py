@@ -135,3 +135,23 @@ def test_pipe_holds_back_what_is_not_due():
         first = process.stdout.read(8)
         process.kill()
         assert first + process.stdout.read() == b"one\ntwo\n"
+
+
+def test_a_skipped_limit_does_not_set_the_size_of_pieces(clock):
+    limiter = Limiter({"slow": "2/s", "fast": TokenBucket("100kB/s", burst=5000)}, clock=clock)
+    assert len(next(Shaper(limiter, key={"slow": None, "fast": ""}).chunks([DATA]))) == 2500
+
+
+def test_a_reader_keeps_its_limit(shaper):
+    async def main():
+        source = asyncio.StreamReader(limit=10**6)
+        source.feed_data(b"x" * 200_000 + b"\n")
+        source.feed_eof()
+        return await shaper.reader(source).readline()
+
+    assert len(asyncio.run(main())) == 200_001
+
+
+def test_pipe_with_its_input_closed():
+    result = subprocess.run(["sh", "-c", '"$0" pipe 1MB/s <&-', find("tidegate")], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (2, "tidegate: standard input or output is closed\n")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from ._engine import BLOCK, DONE, PEEK, RESET, STOOD_IN, Call, Row
+from ._engine import BLOCK, DONE, PEEK, RESET, SETTLE, STOOD_IN, Call, Row
 from ._errors import StoreError
 from ._numbers import NEVER, SECOND
 
@@ -21,6 +21,8 @@ _DENIED_FOR = SECOND  # The store is probed at least this often.
 def stand_in(
     on_error: OnError, outage: Outage, store: Store, operation: int, calls: Sequence[Call], clock: ManualClock | None
 ) -> Sequence[Row]:
+    if operation == SETTLE and calls[0][0].leased:
+        store._late_releases.append((calls, clock))
     if on_error == "raise" or operation in (BLOCK, RESET):
         raise StoreError(str(outage)) from None
     if on_error == "local":

@@ -160,10 +160,10 @@ class Limiter(Front):
         await self._change(False, SETTLE, _calls.for_settling(self._limits, decision, cost), decision)
 
     async def release_async(self, decision: Decision) -> None:
-        await leases.shielded(self, leases.release(self, False, decision))
+        await leases.release_async(self, decision)
 
     async def renew_async(self, decision: Decision) -> bool:
-        return await leases.shielded(self, leases.renew(self, False, decision))
+        return await leases.renew_async(self, decision)
 
     async def block_async(self, key: Keys, seconds: float | timedelta) -> None:
         await self._change(False, BLOCK, _calls.for_keys(self._limits, key, duration(seconds, "the block")))

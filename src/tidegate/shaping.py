@@ -5,18 +5,16 @@ from __future__ import annotations
 import asyncio
 import socket
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from ._algorithms import TokenBucket
+from ._calls import Keys, for_decision
 from ._limiter import Limiter
 from ._numbers import whole
 from ._pacing.hierarchy import Hierarchy
 from ._pacing.streams import ShapedFile, ShapedSocket, ShapedWriter, pieces, shaped_reader
 from ._pacing.tree import default_burst
 from ._rate import Rate, as_rate
-
-if TYPE_CHECKING:
-    from ._calls import Keys
 
 __all__ = ["Shaper"]
 
@@ -48,11 +46,12 @@ class Shaper:
         if isinstance(limit, Limiter):
             if limit._has_leases:
                 raise ValueError("a Concurrent limit counts calls, and cannot shape bytes")
-            sizes = [min(each.capacity, default_burst(each.algorithm.rate)) for each in limit._limits]
+            charged = [call[0] for call in for_decision(limit._limits, key, 0)[0]]
+            sizes = [min(each.capacity, default_burst(each.algorithm.rate)) for each in charged]
         else:
             sizes = [min(node.share.burst, default_burst(node.share.ceil)) for node in limit._leaf(key).path]
         # Half, so that what accrues while a timer is late still fits in the bucket.
-        self._piece = max(1, min(min(sizes) // 2, _LARGEST_PIECE))
+        self._piece = max(1, min([size // 2 for size in sizes] + [_LARGEST_PIECE]))
 
     def chunks(self, source: Iterable[bytes]) -> Iterator[bytes]:
         """The same bytes, with large chunks split."""

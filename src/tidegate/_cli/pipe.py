@@ -16,6 +16,8 @@ _CHUNK = 1 << 20
 @click.option("--peak", metavar="RATE", help="How fast a burst may go.")
 def pipe(rate: str, lines: bool, burst: int | None, peak: str | None) -> None:
     """Copy standard input to standard output at RATE, such as 10MB/s."""
+    if not (sys.stdin and sys.stdout):
+        raise ValueError("standard input or output is closed")
     shaper, source, sink = Shaper(rate, burst=burst, peak=peak), sys.stdin.buffer, sys.stdout.buffer
     columns = ["{task.completed:,} lines"] if lines else [FileSizeColumn(), TransferSpeedColumn()]
     with progress(*columns, TimeElapsedColumn()) as shown:

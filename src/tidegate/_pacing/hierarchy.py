@@ -9,7 +9,7 @@ from .._clock import ManualClock, anchored_now
 from .._decision import Answer, Decision
 from .._errors import RateLimited
 from .._numbers import NEVER, quote, whole
-from .lines import Line, Lines
+from .lines import Lines
 from .tree import Next, Node, Share, grow, next_to_send
 from .waiters import TaskWaiter, ThreadWaiter, Waiter, finish
 
@@ -64,13 +64,15 @@ class Hierarchy:
 
     async def _acquire(self, waiter: Waiter, leaf: Node, cost: int) -> Decision:
         lines = self._lines
+        for other in list(lines.open.values()) if waiter.blocking else ():
+            other.refuse_to_block()
         try:
             line, _ = lines.join((leaf,), waiter, [cost])
             while True:
                 with lines.lock:
-                    now = waiter.now()
+                    now, first = waiter.now(), line.is_led_by(waiter)
                     way = self._next(now)
-                    mine = way and way.leaf is leaf and line.first() is waiter
+                    mine = way and way.leaf is leaf and first
                     if not cost or (way and mine and not way.wait):
                         return self._decide(leaf, cost, now, way)
                     alone = way if mine else next_to_send({leaf: cost}, now)
@@ -78,17 +80,21 @@ class Hierarchy:
                         raise RateLimited(self._decide(leaf, cost, now, alone, least_wait=1))
                     if not mine:
                         self._wake(way)
-                await (waiter.pause(now + way.wait) if way and mine else waiter.stand_by())
+                if way and mine:
+                    await waiter.pause(now + way.wait)
+                else:
+                    await waiter.stand_by(waiter.deadline, first or line.has_other_loops(waiter))
         finally:
             with lines.lock:
                 lines.leave((leaf,), waiter)
                 self._wake(self._next(waiter.now()))
 
-    def _waiting(self) -> dict[Node, Line]:
-        return {leaf: line for leaf in self._leaves.values() if (line := self._lines.open.get((leaf,)))}
-
     def _next(self, now: int) -> Next | None:
-        return next_to_send({leaf: next(iter(line.waiters.values()))[0] for leaf, line in self._waiting().items()}, now)
+        wanted = {}
+        for leaf in self._leaves.values():
+            if (line := self._lines.open.get((leaf,))) and (first := line.first()) and not first.is_stalled():
+                wanted[leaf] = line.waiters[first][0]
+        return next_to_send(wanted, now)
 
     def _wake(self, way: Next | None) -> None:
         """Only the one who is next keeps a timer."""

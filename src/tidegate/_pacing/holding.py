@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from .. import _fork
+from .waiters import running_loop
 
 if TYPE_CHECKING:
     from .._calls import Costs, Keys
@@ -42,8 +43,7 @@ class Entered:
 
 
 def _caller() -> object:
-    asyncio = sys.modules.get("asyncio")
-    return asyncio.current_task() if asyncio and asyncio._get_running_loop() else threading.get_ident()
+    return sys.modules["asyncio"].current_task() if running_loop() else threading.get_ident()
 
 
 class Hold:
@@ -85,7 +85,12 @@ def limited(
         chosen: list[Any] = [each(*args, **kwargs) if callable(each) else each for each in (limiter, key, cost)]
         return Hold(chosen[0], chosen[1], chosen[2], timeout)
 
-    return lambda function: _wrap(function, hold)
+    def decorate(function: Any = None, /, *more: Any, **named: Any) -> Any:
+        if more or named or not (callable(function) or isinstance(function, classmethod)):
+            raise TypeError("this decorator needs a limiter: write @limited(limiter) above a function")
+        return _wrap(function, hold)
+
+    return decorate
 
 
 def _wrap(function: Any, hold: Callable[..., Hold]) -> Any:

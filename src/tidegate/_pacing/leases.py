@@ -5,28 +5,54 @@ A decision's notes keep its receipts in a box. Whoever visits the store takes th
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Coroutine
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from .. import _calls
 from .._decision import CHARGING
 from .._engine import RENEW, SETTLE
+from .._errors import StoreError
 
 if TYPE_CHECKING:
+    import asyncio
+
     from .._decision import Decision
     from .._engine import Call
     from .._limiter import Limiter
 
-T = TypeVar("T")
+_releases: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
 
 
-def shielded(limiter: Limiter, flow: Coroutine[Any, Any, T]) -> Awaitable[T]:
-    """A cancelled caller must not leave a lease behind."""
-    if not (limiter._is_remote and limiter._has_leases):
-        return flow
+def release_async(limiter: Limiter, decision: Decision) -> Awaitable[None]:
+    """A cancelled caller must not leave a lease behind, so this and `renew_async` go on without it."""
     import asyncio
 
-    return asyncio.shield(flow)
+    _calls.check_owner(limiter._limits, decision)
+    if limiter._is_remote and limiter._has_leases:
+        return asyncio.shield(release_soon(limiter, decision))
+    return release(limiter, False, decision)
+
+
+def renew_async(limiter: Limiter, decision: Decision) -> Awaitable[bool]:
+    import asyncio
+
+    flow = renew(limiter, False, decision)
+    return asyncio.shield(flow) if limiter._is_remote and limiter._has_leases else flow
+
+
+def release_soon(limiter: Limiter, decision: Decision) -> asyncio.Task[None]:
+    """In a task of its own. A loop that is shutting down cancels that too, and then the release blocks."""
+    import asyncio
+
+    def done(task: asyncio.Task[None]) -> None:
+        _releases.discard(task)
+        with suppress(StoreError):
+            limiter.release(decision) if task.cancelled() else task.result()
+
+    _releases.add(task := asyncio.ensure_future(release(limiter, False, decision)))
+    task.add_done_callback(done)
+    return task
 
 
 def _take(limiter: Limiter, decision: Decision) -> list[Call] | None:
@@ -43,7 +69,12 @@ async def release(limiter: Limiter, blocking: bool, decision: Decision) -> None:
     _calls.check_owner(limiter._limits, decision)
     decision._notes["released"] = True
     if receipts := _take(limiter, decision):
-        await limiter._change(blocking, SETTLE, _calls.refunds(receipts), decision)
+        try:
+            await limiter._change(blocking, SETTLE, _calls.refunds(receipts), decision)
+        except BaseException as error:
+            if not isinstance(error, Exception):  # Interrupted, perhaps before anything was sent.
+                decision._notes["leases"]["receipts"] = receipts
+            raise
 
 
 async def renew(limiter: Limiter, blocking: bool, decision: Decision) -> bool:

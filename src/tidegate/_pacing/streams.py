@@ -130,7 +130,7 @@ class _Pump(asyncio.ReadTransport):
 
     def __init__(self, source: asyncio.StreamReader, shaper: Shaper) -> None:
         super().__init__()
-        self.target = asyncio.StreamReader()
+        self.target = asyncio.StreamReader(source._limit)  # type: ignore[attr-defined]
         self._source, self._shaper = source, shaper
         self._task: asyncio.Task[None] | None = None
         self.target.set_transport(self)

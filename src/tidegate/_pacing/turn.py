@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 from .. import _calls
 from .._algorithms import BUCKET
 from .._decision import CHARGING, Answer, Decision
-from .._engine import HIT, SETTLE
+from .._engine import HIT, PEEK, SETTLE
 from .._errors import RateLimited, StoreError
 from .._numbers import NEVER
 from .._observer import tell
@@ -64,7 +64,7 @@ class Turn:
         try:
             line, ticket = self._lines.join(name, waiter, [*costs, 1])
             while self._is_behind(line, ticket):
-                await (waiter.stand_by() if line.refusal else waiter.pause(NEVER))
+                await waiter.stand_by(waiter.deadline if line.refusal else NEVER, line.has_other_loops(waiter))
             decision = await self._lead(line)
             if queues:
                 line, _ = self._lines.join(way_out, waiter, ())
@@ -80,12 +80,12 @@ class Turn:
         """Raises if its turn cannot come in time. A line that is only waiting for the store refuses nobody."""
         waiter, most = self._waiter, self._limiter._max_waiters
         with self._lines.lock:
-            if line.first() is waiter:
+            if line.is_led_by(waiter):
                 return False
             if waiter.deadline == NEVER and most is None:
                 return True
             if not line.refusal:
-                line.curious.append(waiter)
+                line.curious[waiter] = None
                 return True
             (asked, rows), (*costs, place) = line.refusal, line.ahead_of(ticket)
         now = waiter.now()
@@ -110,7 +110,7 @@ class Turn:
             known, now = self._check(decision), waiter.now()
             with self._lines.lock:
                 line.refusal = now, decision._rows
-                curious, line.curious = line.curious, []
+                curious, line.curious = line.curious, {}
             for other in curious:
                 other.wake()
             wait = decision._longest(1)
@@ -171,11 +171,17 @@ class Turn:
         # Where slots are closer than a timer can tell apart, a lone caller keeps the rate only by leaving early.
         early = 0 if waiter.clock else max(0, min(_TICK - step, decision.remaining * step // (2 * queues[0][2])))
         try:
+            waited = False
             while not self._is_first(line):
-                await waiter.pause(NEVER)
+                await waiter.stand_by(NEVER, line.has_other_loops(waiter))
+                waited = True
             planned = max(due, min(due + line.lag, line.free_at))
             while (now := waiter.now()) < planned - early:
                 await waiter.pause(planned - early)
+                waited = True
+            while waited and (blocked := await self._blocked_for(line)):
+                await waiter.pause(waiter.now() + blocked)
+                now = planned = max(planned, waiter.now())
         except GeneratorExit:
             raise
         except BaseException:
@@ -187,7 +193,31 @@ class Turn:
 
     def _is_first(self, line: Line) -> bool:
         with self._lines.lock:
-            return line.first() is self._waiter
+            first, refusal = line.is_led_by(self._waiter), line.refusal
+        if refusal:
+            self._outlast(*refusal)
+        return first
+
+    async def _blocked_for(self, line: Line) -> int:
+        """The key may have been blocked since the slot was booked. Those behind with a deadline are told."""
+        limiter, calls = self._limiter, [(*call[:2], 0, 0, 0) for call in self._calls]
+        try:
+            rows = limiter._visit(PEEK, calls) if self._waiter.blocking else await limiter._visit_async(PEEK, calls)
+        except StoreError:  # The call has been admitted already.
+            return 0
+        if blocked := max(row[4] for row in rows):
+            with self._lines.lock:
+                line.refusal = refusal = self._waiter.now(), rows
+                hurried = [other for other in line.waiters if other.deadline < refusal[0] + blocked]
+            for other in hurried:
+                other.wake()
+            self._outlast(*refusal)
+        return blocked
+
+    def _outlast(self, asked: int, rows: Sequence[Row]) -> None:
+        waits = [row[4] for row in rows]
+        if asked + max(waits) > self._waiter.deadline:
+            self._refuse(rows, waits, self._waiter.now() - asked)
 
 
 def _least_wait(limit: Limit, row: Row, cost: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from bisect import insort
 from collections.abc import Coroutine
@@ -16,7 +17,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_NAP = SECOND  # A loop stops without notice, so those who wait behind its task look this often.
 _QUIET_TURNS = 3  # Of the event loop, for other tasks to act before a manual clock moves.
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    """It does not import asyncio for a program that has no use for it."""
+    return sys.modules["asyncio"]._get_running_loop() if "asyncio" in sys.modules else None
 
 
 def finish(flow: Coroutine[Any, Any, T]) -> T:
@@ -31,30 +38,40 @@ def finish(flow: Coroutine[Any, Any, T]) -> T:
 class Waiter:
     """One call's wait. Any thread may `wake` it, which ends its current pause or else its next."""
 
-    __slots__ = ("_woken", "clock", "deadline", "thread")
+    __slots__ = ("_woken", "clock", "deadline", "loop")
     blocking: bool
+    loop: asyncio.AbstractEventLoop | None
 
     def __init__(self, clock: ManualClock | None, timeout: object) -> None:
         self.clock = clock
-        self.thread = threading.get_ident()
         self.deadline = NEVER if timeout in (None, float("inf")) else self.now() + duration(timeout, "the timeout")
 
     def now(self) -> int:
         return self.clock._now if self.clock else anchored_now()
 
+    def is_stalled(self) -> bool:
+        return self.loop is not None and not self.loop.is_running()
+
     def is_gone(self) -> bool:
-        return False
+        return self.loop is not None and self.loop.is_closed()
 
     def wake(self) -> None:
         raise NotImplementedError
 
     async def pause(self, until: int) -> None:
         """Until woken, or until that time. It may end early."""
+        await (self._move(self.clock, until) if self.clock else self._sleep(until - self.now()))
+
+    async def stand_by(self, until: int, watchful: bool) -> None:
+        """Pauses while it is another's turn, and so leaves a manual clock for the other to move."""
+        left = NEVER if self.clock or until >= NEVER else until - self.now()
+        await self._sleep(min(left, _NAP) if watchful else left)
+
+    async def _sleep(self, micros: int) -> None:
         raise NotImplementedError
 
-    async def stand_by(self) -> None:
-        """Pauses while it is another's turn, and so leaves a manual clock for the other to move."""
-        await self.pause(NEVER if self.clock else self.deadline)
+    async def _move(self, clock: ManualClock, until: int) -> None:
+        raise NotImplementedError
 
 
 class ThreadWaiter(Waiter):
@@ -64,6 +81,7 @@ class ThreadWaiter(Waiter):
 
     def __init__(self, clock: ManualClock | None, timeout: object) -> None:
         super().__init__(clock, timeout)
+        self.loop = None
         self._woken = threading.Lock()
         self._woken.acquire()
 
@@ -71,51 +89,47 @@ class ThreadWaiter(Waiter):
         with suppress(RuntimeError):
             self._woken.release()
 
-    async def pause(self, until: int) -> None:
-        if until >= NEVER:
-            self._woken.acquire()
-        elif not self.clock:
-            self._woken.acquire(timeout=min(max(0, until - self.now()) / SECOND, threading.TIMEOUT_MAX))
-        elif not self._woken.acquire(blocking=False):
-            self.clock._move_to(max(until, self.now()))
+    async def _sleep(self, micros: int) -> None:
+        self._woken.acquire(timeout=-1 if micros >= NEVER else min(max(0, micros) / SECOND, threading.TIMEOUT_MAX))
+
+    async def _move(self, clock: ManualClock, until: int) -> None:
+        if not self._woken.acquire(blocking=False):
+            clock._move_to(max(until, clock._now))
 
 
 class TaskWaiter(Waiter):
-    __slots__ = ("_future", "_loop")
+    __slots__ = ("_future", "_thread")
     blocking = False
+    loop: asyncio.AbstractEventLoop
     _woken: bool
 
     def __init__(self, clock: ManualClock | None, timeout: object) -> None:
         import asyncio
 
         super().__init__(clock, timeout)
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
         self._future: asyncio.Future[None] | None = None
         self._woken = False
 
-    def is_gone(self) -> bool:
-        return self._loop.is_closed()
-
     def wake(self) -> None:
         with suppress(RuntimeError):  # The loop has been closed.
-            if threading.get_ident() == self.thread:
+            if threading.get_ident() == self._thread:
                 self._ring()
             else:
-                self._loop.call_soon_threadsafe(self._ring)
+                self.loop.call_soon_threadsafe(self._ring)
 
     def _ring(self) -> None:
         self._woken = True
         if self._future and not self._future.done():
             self._future.set_result(None)
 
-    async def pause(self, until: int) -> None:
-        if self.clock and until < NEVER:
-            await self._move(self.clock, until)
-        elif not self._woken:
+    async def _sleep(self, micros: int) -> None:
+        if not self._woken:
             # In whole milliseconds, since uvloop would round a shorter wait down to none.
-            timer = until < NEVER and self._loop.call_later(-((self.now() - until) // 1000) / 1000, self._ring)
+            timer = micros < NEVER and self.loop.call_later(-(-micros // 1000) / 1000, self._ring)
             try:
-                self._future = self._loop.create_future()
+                self._future = self.loop.create_future()
                 await self._future
             finally:
                 if timer:
@@ -136,3 +150,4 @@ class TaskWaiter(Waiter):
                     clock._move_to(max(until, clock._now))
         finally:
             clock._alarms.remove(until)
+            self._woken = False

@@ -1,7 +1,8 @@
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from .._errors import StoreError
 
@@ -20,7 +21,14 @@ class Store:
     """State that limiters can share. `open_store` makes one."""
 
     _shared: ClassVar[bool] = False  # Whether other processes see it.
-    _stand_in: Store  # A shared store has one: it keeps the counts of `on_error="local"`.
+    # A shared store has these, for an outage: the counts of `on_error="local"`, and what to send when it is over.
+    _stand_in: Store
+    _late_releases: deque[tuple[Sequence[Call], ManualClock | None]]
+
+    def __new__(cls, *_: object, **__: object) -> Self:
+        if cls is Store:
+            raise TypeError("a Store comes from open_store(url)")
+        return super().__new__(cls)
 
     def close(self) -> None:
         """Close idle connections. State is kept, and the next call connects again."""

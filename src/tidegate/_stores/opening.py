@@ -47,9 +47,9 @@ def opener(url: str, options: Options) -> Callable[[], Store]:
 
 def remove_store(url: str) -> bool:
     """Delete an `shm://` store, and say whether there was one. Processes that have it open keep the old one."""
-    scheme, rest = _split(url)
+    scheme, rest = _split(url) if isinstance(url, str) else ("", "")
     if scheme != "shm":
-        raise ValueError("only an shm:// store can be removed this way")
+        raise ValueError("remove_store takes the URL of an shm:// store")
     from .shm import remove
 
     return remove(split_url(rest, {})[0])

@@ -34,7 +34,8 @@ def read_options(given: Options, **readers: Callable[[str], Any]) -> dict[str, A
         try:
             options[name] = readers[name](str(value))
         except ValueError as error:
-            raise ValueError(f"bad store option {name}={quote(value)}: {error}") from None
+            shown = quote(value) if re.fullmatch(r"[\w .+-]*", str(value)) else "..."  # Likewise.
+            raise ValueError(f"bad store option {name}={shown}: {error}") from None
     return options
 
 

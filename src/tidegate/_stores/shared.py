@@ -6,16 +6,20 @@ import logging
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from .. import _fork
-from .._engine import HIT
+from .._engine import HIT, SETTLE
 from .._errors import StoreError
 from .base import Outage, Store
 from .memory import open_memory
 
 if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
+
     from .._clock import ManualClock
     from .._engine import Call, Row
 
@@ -23,6 +27,7 @@ log = logging.getLogger("tidegate")
 
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
+_MOST_LATE_RELEASES = 10_000
 
 
 class Health(_fork.Forkable):
@@ -55,9 +60,11 @@ class Health(_fork.Forkable):
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 if self._settled(owner(), probe, clock):
-                    return
+                    break
         finally:
             self.problem = None
+        if store := owner():
+            store._catch_up()
 
     def _settled(self, store: SharedStore | None, probe: Sequence[Call], clock: ManualClock | None) -> bool:
         if store is None:
@@ -73,7 +80,7 @@ class Health(_fork.Forkable):
         return True
 
 
-class SharedStore(Store):
+class SharedStore(Store, _fork.Forkable):
     """A subclass supplies `_attempt`, which raises `Outage` on a failure or once `_timeout` has passed."""
 
     _shared = True
@@ -83,6 +90,21 @@ class SharedStore(Store):
         self._timeout = timeout
         self._health = Health(label)
         self._stand_in = open_memory("", {})
+        self._after_fork()
+        _fork.watch(self)
+
+    def _after_fork(self) -> None:
+        self._late_releases = deque(maxlen=_MOST_LATE_RELEASES)
+        self._threads: ThreadPoolExecutor | None = None
+
+    def _catch_up(self) -> None:
+        with suppress(IndexError):  # Another node's prober may be at it too.
+            for _ in range(len(self._late_releases)):
+                release = self._late_releases.popleft()
+                try:
+                    self._visit(SETTLE, *release)
+                except StoreError:
+                    self._late_releases.append(release)
 
     def _attempt(self, operation: int, calls: Sequence[Call], clock: ManualClock | None) -> Sequence[Row]:
         raise NotImplementedError
@@ -102,8 +124,11 @@ class SharedStore(Store):
         if problem := self._health.problem:
             raise Outage(problem)
         import asyncio
+        from concurrent.futures import ThreadPoolExecutor
 
-        return await asyncio.to_thread(self._visit, operation, calls, clock)
+        # Not the loop's own pool, where the program's slow jobs would keep a call past its deadline.
+        threads = self._threads = self._threads or ThreadPoolExecutor(thread_name_prefix="tidegate-store")
+        return await asyncio.get_running_loop().run_in_executor(threads, self._visit, operation, calls, clock)
 
     def __repr__(self) -> str:
         return f"<Store {self._label}>"

@@ -58,14 +58,13 @@ def sqlite_opener(place: str, given: Options) -> Callable[[], SqliteStore]:
     return lambda: SqliteStore(os.path.abspath(os.path.expanduser(unquote(place[1:]))), timeout)
 
 
-class SqliteStore(SharedStore, _fork.Forkable):
+class SqliteStore(SharedStore):
     _connection: sqlite3.Connection | None = None
 
     def __init__(self, path: str, timeout: float) -> None:
         self._lock = _fork.lock()
         super().__init__(f"sqlite:///{path}", timeout)
         self._path = path
-        _fork.watch(self)
         try:
             with self._lock:
                 self._retry(self._connect, _SET_UP_PATIENCE)

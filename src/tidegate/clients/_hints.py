@@ -15,15 +15,15 @@ _PART = rf"({_NUMBER})({'|'.join(_UNITS)})"
 _EPOCH = 10**9  # A larger number is an instant, and one a thousand times larger is in milliseconds.
 
 
-def wanted_pause(status: int, given: Mapping[str, str]) -> float:
+def wanted_pause(status: int, given: Mapping[str, str], otherwise: float = 0) -> float:
     headers = {name.lower(): value.strip() for name, value in given.items() if len(value) <= _LONGEST_VALUE}
     # An instant is measured against the server's own clock, where it tells the time.
     now = _instant(headers.get("date", "")) or time.time()
     if status in (*BUSY, 403) and (pause := _seconds(headers.get("retry-after", ""), now)) is not None:
         return pause
     if headers.get("age", "0") != "0":  # From a cache.
-        return 0
-    return max((_seconds(reset, now) or 0 for reset in _resets(headers)), default=0)
+        return otherwise
+    return max((_seconds(reset, now) or 0 for reset in _resets(headers)), default=0) or otherwise
 
 
 def _resets(headers: Mapping[str, str]) -> Iterator[str]:

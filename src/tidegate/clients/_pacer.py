@@ -12,6 +12,7 @@ from .._decision import Decision
 from .._errors import StoreError
 from .._limiter import Limiter, Timeout
 from .._numbers import SECOND, duration, whole
+from .._pacing.waiters import TaskWaiter, ThreadWaiter
 from ._hints import BUSY, wanted_pause
 
 Request = TypeVar("Request")
@@ -31,21 +32,16 @@ class Pacer(Generic[Request, Response]):
 
     blocking: ClassVar[bool]
 
-    def __init__(
-        self,
-        limiter: Limiter,
-        key: Keys | Callable[[Any], Keys] | None = None,
-        cost: Costs | Callable[[Any], Costs] = 1,
-        timeout: Timeout = None,
-        resend: int = 0,
-        max_pause: float = 300,
-    ) -> None:
+    def __init__(self, limiter: Limiter, options: Options) -> None:
         if not isinstance(limiter, Limiter):
             raise TypeError(f"expected a Limiter, not {type(limiter).__name__}")
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise TypeError(f"there is no option {min(unknown)!r}; give it to the transport or adapter that is wrapped")
         self.limiter = limiter
-        self._key, self._cost, self._timeout = self.host if key is None else key, cost, timeout
-        self._resend = whole(resend, "resend", most=100)
-        self._max_pause = duration(max_pause, "max_pause") / SECOND
+        self._key = self.host if (key := options.get("key")) is None else key
+        self._cost, self._timeout = options.get("cost", 1), options.get("timeout")
+        self._resend = whole(options.get("resend", 0), "resend", most=100)
+        self._max_pause = duration(options.get("max_pause", 300), "max_pause") / SECOND
 
     def host(self, request: Request) -> str:
         raise NotImplementedError
@@ -67,10 +63,10 @@ class Pacer(Generic[Request, Response]):
             try:
                 response = send(request) if self.blocking else await send(request)
                 status, headers = self.read(response)
-                pause = wanted_pause(status, headers)
-                again = status in BUSY and attempt < self._resend and pause <= self._max_pause
-                again = again and self.can_replay(request)
-                await self.back_off(key, pause or (2**attempt if again and "retry-after" not in headers else 0))
+                again = status in BUSY and attempt < self._resend and self.can_replay(request)
+                pause = wanted_pause(status, headers, otherwise=min(2**attempt, self._max_pause) if again else 0)
+                again = again and pause <= self._max_pause
+                await self.back_off(key, pause, again)
                 if not again:
                     break
                 await self.discard(response)
@@ -89,10 +85,15 @@ class Pacer(Generic[Request, Response]):
             return self.limiter.acquire(key, cost, timeout=self._timeout)
         return await self.limiter.acquire_async(key, cost, timeout=self._timeout)
 
-    async def back_off(self, key: Keys, pause: float) -> None:
-        if pause := min(pause, self._max_pause):
-            with suppress(StoreError):  # The response must not be lost to an outage, which is logged anyway.
-                self.limiter.block(key, pause) if self.blocking else await self.limiter.block_async(key, pause)
+    async def back_off(self, key: Keys, pause: float, resending: bool) -> None:
+        if not (pause := min(pause, self._max_pause)):
+            return
+        try:
+            self.limiter.block(key, pause) if self.blocking else await self.limiter.block_async(key, pause)
+        except StoreError:  # The response must not be lost to an outage, nor the pause of this request.
+            waiter = (ThreadWaiter if self.blocking else TaskWaiter)(self.limiter._clock, pause)
+            while resending and waiter.now() < waiter.deadline:
+                await waiter.pause(waiter.deadline)
 
     async def release(self, decision: Decision) -> None:
         with suppress(StoreError):

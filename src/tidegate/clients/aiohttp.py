@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Mapping
-from typing import Unpack
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Unpack
 
 from aiohttp import BytesPayload, ClientHandlerType, ClientRequest, ClientResponse
 
 from .._limiter import Limiter
+from .._pacing.leases import release_soon
 from ._pacer import Options, Pacer
 
 __all__ = ["Middleware"]
@@ -34,19 +35,14 @@ class Middleware:
     """Paces each request, by host unless given a `key`. List it last, so that it sees other middlewares' retries."""
 
     def __init__(self, limiter: Limiter, **options: Unpack[Options]) -> None:
-        self._pacer = _Pacer(limiter, **options)
-        self._releases: set[asyncio.Task[None]] = set()
+        self._pacer = _Pacer(limiter, options)
 
     async def __call__(self, request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
         response, decision = await self._pacer.send(request, handler)
         vars(response)["tidegate"] = decision
 
-        def release() -> None:
-            task = asyncio.ensure_future(self._pacer.release(decision))
-            self._releases.add(task)
-            task.add_done_callback(self._releases.discard)
-
         if response.connection and self._pacer.limiter._has_leases:
+            release: Callable[[], Any] = partial(release_soon, self._pacer.limiter, decision)
             response.connection.add_callback(release)
         else:
             await self._pacer.release(decision)

@@ -74,7 +74,7 @@ class Transport(httpx.BaseTransport):
     def __init__(
         self, limiter: Limiter, *, transport: httpx.BaseTransport | None = None, **options: Unpack[Options]
     ) -> None:
-        self._pacer = _Pacer(limiter, **options)
+        self._pacer = _Pacer(limiter, options)
         self._transport = transport or httpx.HTTPTransport()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
@@ -90,7 +90,7 @@ class AsyncTransport(httpx.AsyncBaseTransport):
     def __init__(
         self, limiter: Limiter, *, transport: httpx.AsyncBaseTransport | None = None, **options: Unpack[Options]
     ) -> None:
-        self._pacer = _AsyncPacer(limiter, **options)
+        self._pacer = _AsyncPacer(limiter, options)
         self._transport = transport or httpx.AsyncHTTPTransport()
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:

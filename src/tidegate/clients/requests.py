@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, Unpack
 from urllib.parse import urlsplit
 
 from requests import PreparedRequest, Response
 from requests.adapters import BaseAdapter, HTTPAdapter
+from urllib3.exceptions import DecodeError
 
 from .._limiter import Limiter
 from .._pacing.waiters import finish
@@ -41,7 +42,7 @@ class _Pacer(Pacer[PreparedRequest, Response]):
         """The first attempt's lease covers the retries."""
         key, cost = self.charge_of(request)
         if refusal:
-            finish(self.back_off(key, wanted_pause(refusal.status, refusal.headers)))
+            finish(self.back_off(key, wanted_pause(refusal.status, refusal.headers), resending=True))
         costs = dict(cost) if isinstance(cost, Mapping) else dict.fromkeys(self.limiter.limits, cost)
         finish(self.acquire(key, costs | {limit.name: 0 for limit in self.limiter._limits if limit.leased}))
 
@@ -58,12 +59,31 @@ def _paced(kind: Any) -> Any:
     return type(kind.__name__, (kind,), {"sleep": sleep})
 
 
+def _call_at_end(raw: Any, action: Callable[[], None]) -> None:
+    """urllib3 gives its connection back however a response ends, unless the body cannot be decoded."""
+    give_back, read = raw.release_conn, raw.stream
+
+    def release_conn() -> None:
+        give_back()
+        action()
+
+    def stream(*args: Any, **kwargs: Any) -> Iterator[bytes]:
+        try:
+            yield from read(*args, **kwargs)
+        except DecodeError:
+            raw.close()
+            release_conn()
+            raise
+
+    vars(raw).update(release_conn=release_conn, stream=stream)
+
+
 class Adapter(BaseAdapter):
     """Paces each request, by host unless given a `key`, and sends it through `adapter`."""
 
     def __init__(self, limiter: Limiter, *, adapter: BaseAdapter | None = None, **options: Unpack[Options]) -> None:
         super().__init__()
-        self._pacer = _Pacer(limiter, **options)
+        self._pacer = _Pacer(limiter, options)
         self._adapter = adapter or HTTPAdapter()
         if isinstance(self._adapter, HTTPAdapter):
             retry: Any = copy.copy(self._adapter.max_retries)
@@ -79,13 +99,7 @@ class Adapter(BaseAdapter):
             _before_retry.reset(token)
         vars(response).update(tidegate=decision, connection=self)  # Digest authentication sends again through it.
         if pacer.limiter._has_leases and getattr(response.raw, "connection", None):
-            give_back = response.raw.release_conn
-
-            def release_conn() -> None:
-                give_back()
-                finish(pacer.release(decision))
-
-            vars(response.raw)["release_conn"] = release_conn
+            _call_at_end(response.raw, lambda: finish(pacer.release(decision)))
         else:
             finish(pacer.release(decision))
         return response

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from ..base import Outage
 from .pipeline import Pipeline
 from .wire import Wire, silence
 
@@ -23,6 +24,8 @@ class Pool:
         self.idle: list[Wire] = []
         self.pipelines: dict[asyncio.AbstractEventLoop, Pipeline] = {}
         self._connect = connect
+        self._turn = threading.RLock()
+        self._failure: tuple[type[Outage], str] | None = None
 
     def take(self) -> Wire | None:
         try:
@@ -49,17 +52,35 @@ class Pool:
         """Saves a connection that came too late for its caller."""
         opening.add_done_callback(lambda _: self.idle.extend([] if opening.exception() else [opening.result()]))
 
-    def ask(self, data: bytes, deadline: float) -> Any:
-        if not (wire := self.take()):
-            opening = self.open()
-            try:
-                wire = opening.result(deadline - time.monotonic())
-            except TimeoutError:
-                self.keep(opening)
-                raise silence(self.timeout) from None
+    def ask(self, data: bytes) -> Any:
+        wire = self.take()
+        wire, deadline = (wire, time.monotonic() + self.timeout) if wire else self._wait_for_wire()
         reply = wire.ask(data, deadline, self.timeout)
         self.idle.append(wire)
         return reply
+
+    def _wait_for_wire(self) -> tuple[Wire, float]:
+        """Threads connect one at a time, or a crowd of them would make each other late and a sound server look down.
+
+        The deadline starts with a thread's turn. If one fails, those who are queued fail with it.
+        """
+        last_failure = self._failure
+        with self._turn:
+            if (failure := self._failure) and failure is not last_failure:
+                raise failure[0](failure[1])
+            deadline = time.monotonic() + self.timeout
+            try:
+                return self.take() or self._await(self.open()), deadline
+            except Outage as outage:
+                self._failure = type(outage), str(outage)
+                raise
+
+    def _await(self, opening: Future[Wire]) -> Wire:
+        try:
+            return opening.result(self.timeout)
+        except TimeoutError:
+            self.keep(opening)
+            raise silence(self.timeout) from None
 
     def ask_async(self, loop: asyncio.AbstractEventLoop, data: bytes) -> asyncio.Future[Any]:
         if not (pipeline := self.pipelines.get(loop)):

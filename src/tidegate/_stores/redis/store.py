@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import sys
-import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -52,10 +51,9 @@ class RedisStore(SharedStore):
         self, operation: int, calls: Sequence[Call], clock: ManualClock | None, probing: bool = False
     ) -> Sequence[Row]:
         request, node = self._start(operation, calls, clock, probing)
-        deadline = time.monotonic() + self._timeout
         try:
             for tries in range(1, _MOST_TRIES + 1):
-                reply = (pool := node.pool).ask(request.data, deadline)
+                reply = (pool := node.pool).ask(request.data)
                 if rows := self._rows(reply, calls):
                     break
                 node = self._next_node(request, node, pool, reply, tries)

@@ -18,6 +18,7 @@ from ..base import Outage
 from .settings import Server
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_TLS_MISTAKES = (ssl.SSLError, ssl.SSLCertVerificationError, FileNotFoundError, PermissionError, IsADirectoryError)
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # These take no descriptor of their own.
 
 pack_command: Callable[[Any], bytes] = hiredis.pack_command  # Its own stub allows one word only.
@@ -49,10 +50,10 @@ def connect(server: Server, timeout: float) -> Wire:
             connection.connect()
     except (redis.RedisError, OSError, UnicodeError) as error:
         cause = error.__cause__ or error.__context__
-        bad_file = server.tls and isinstance(cause, FileNotFoundError)
+        bad_tls = server.tls and type(cause) in _TLS_MISTAKES
         passing = isinstance(error, OSError | redis.ConnectionError | redis.TimeoutError)
-        refused = isinstance(error, redis.AuthenticationError) or isinstance(cause, ssl.SSLCertVerificationError)
-        raise (Refusal if refused or bad_file or not passing else Outage)(clean(error, server)) from None
+        refused = isinstance(error, redis.AuthenticationError)
+        raise (Refusal if refused or bad_tls or not passing else Outage)(clean(error, server)) from None
     taken, connection._sock = connection._sock, None
     return Wire(taken, server)
 
