@@ -6,6 +6,7 @@ Run it again with TIDEGATE_PURE_PYTHON=1 for the figures without the C core.
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -14,7 +15,7 @@ from pathlib import Path
 import floodgate
 import limits
 import throttled
-from harness import KEYS, Result, Run, calling, race, report
+from harness import KEYS, Result, Run, calling, race, table
 
 import tidegate
 from tidegate import FixedWindow, LeakyBucket, Limiter, SlidingCounter, SlidingLog, SlidingSlots, TokenBucket
@@ -126,12 +127,22 @@ def longest_pause() -> Result:
     return Result("longest call, ms", "300,000 new keys, then as many in their place", longest / 1e6)
 
 
+def import_time() -> Result:
+    """In a new process, with bytecode cached as after an install."""
+    program = "import time; start = time.perf_counter(); import tidegate; print(time.perf_counter() - start)"
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        taken = race({"": lambda: float(subprocess.check_output([sys.executable, "-c", program], env=environment))})
+    return Result("`import tidegate`, ms", "in a new process", 1000 * taken[""], 20, at_most=True)
+
+
 def measure() -> Iterator[Result]:
     for name in LIKE:
         for verdict in COUNTS:
             yield from against_peers(name, verdict)
     yield from own_ratios()
     yield longest_pause()
+    yield import_time()
     size = float(subprocess.check_output([sys.executable, __file__, "memory"]))
     target = 120 if tidegate.NATIVE else None
     yield Result("bytes a key, bucket", "resident memory at 1,000,000 keys", size, target, at_most=True)
@@ -141,4 +152,4 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["memory"]:
         print_bytes_per_key()
     else:
-        report(list(measure()))
+        print(table(measure()))

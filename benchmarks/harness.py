@@ -5,7 +5,7 @@ import importlib
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,9 +54,10 @@ def race(runs: Mapping[str, Run], rounds: int = 15) -> dict[str, float]:
     return {name: statistics.median(taken[1:]) for name, taken in times.items()}
 
 
-def report(results: Sequence[Result]) -> None:
-    print("| What | Measured | Result | Target |\n|---|---|---|---|")
+def table(results: Iterable[Result]) -> str:
+    lines = ["| What | Measured | Result | Target |", "|---|---|---|---|"]
     for result in results:
         target = "" if result.target is None else f"{'at most' if result.at_most else 'at least'} {result.target:g}"
         figure = f"{result.ratio:,.0f}" if result.ratio >= 100 else f"{result.ratio:.3g}"
-        print(f"| {result.what} | {result.detail} | {figure} | {target}{'' if result.met else ' (missed)'} |")
+        lines.append(f"| {result.what} | {result.detail} | {figure} | {target}{'' if result.met else ' (missed)'} |")
+    return "\n".join(lines)

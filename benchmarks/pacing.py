@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 import aiolimiter
 import pyrate_limiter
-from harness import Result, Run, race, report
+from harness import Result, Run, race, table
 
 from tidegate import Hierarchy, LeakyBucket, Limiter, Share, TokenBucket
 from tidegate.shaping import Shaper
@@ -156,4 +156,4 @@ def measure() -> Iterator[Result]:
 
 
 if __name__ == "__main__":
-    report(list(measure()))
+    print(table(measure()))

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import Result, report, servers
+from harness import Result, servers, table
 
 PLAIN = r"""
 import re, sys, time
@@ -84,4 +84,4 @@ def measure() -> Iterator[Result]:
 
 
 if __name__ == "__main__":
-    report(list(measure()))
+    print(table(measure()))

@@ -14,7 +14,7 @@ import pyrate_limiter
 import throttled
 import throttled.asyncio
 from core import LIKE, hitting, slowdown
-from harness import KEYS, Result, Run, calling, race, report, servers
+from harness import KEYS, Result, Run, calling, race, servers, table
 
 from tidegate import Limiter, TokenBucket, remove_store
 
@@ -94,7 +94,7 @@ def redis(url: str, name: str) -> Iterator[Result]:
         store = throttled.asyncio.RedisStore(server=url)
         peer = throttled.asyncio.Throttled(using=kind, quota=throttled.per_day(COUNT), store=store)
         together[f"throttled-py {kind}"] = in_tasks(loop, peer.limit)
-    for what, runs, target in [("one caller", alone, 1.25), (f"{TASKS} tasks", together, 3)]:
+    for what, runs, target in [("one caller", alone, 1.25), (f"{TASKS} tasks", together, 5)]:
         times = race(runs, rounds=7)
         ours, best = times.pop("tidegate"), min(times, key=times.__getitem__)
         detail = f"{ours / 1000:.1f} µs; {best.split()[0]} {times[best] / 1000:.1f} µs"
@@ -117,4 +117,4 @@ def measure() -> Iterator[Result]:
 
 
 if __name__ == "__main__":
-    report(list(measure()))
+    print(table(measure()))

@@ -13,7 +13,7 @@ from typing import Any
 import slowapi
 import slowapi.middleware
 import slowapi.util
-from harness import Result, Run, race, report, servers
+from harness import Result, Run, race, servers, table
 from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
@@ -115,4 +115,4 @@ def measure() -> Iterator[Result]:
 
 
 if __name__ == "__main__":
-    report(list(measure()))
+    print(table(measure()))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from servers import Nginx, Program, Site
+from servers import Nginx, Program, Site, eventually
 from test_web_frameworks import storm
 
 from tidegate._cli import main
@@ -107,7 +107,7 @@ def test_odd_bodies(served, body, status):
     assert httpx.post(f"{served.url}/check", content=body).status_code == status
 
 
-@pytest.mark.parametrize("gateway", ["nginx", "caddyfile"])
+@pytest.mark.parametrize("gateway", ["nginx", "caddyfile", "yaml"], ids=["nginx", "caddy", "traefik"])
 def test_the_documented_gateways(served, policy, gateway, tmp_path):
     config = re.search(rf"```{gateway}\n(.*?)```", DOCS, re.DOTALL)[1]
     main(["reset", policy, "127.0.0.1"])
@@ -117,12 +117,18 @@ def test_the_documented_gateways(served, policy, gateway, tmp_path):
         )
         if gateway == "nginx":
             front = Nginx(config.replace("listen 80", "listen PORT"))
+        elif gateway == "yaml":
+            (tmp_path / "routes.yaml").write_text(config)
+            options = ["--entrypoints.web.address=127.0.0.1:PORT", "--global.checknewversion=false"]
+            front = Program("traefik", *options, f"--providers.file.filename={tmp_path}/routes.yaml")
         else:
             front = Program("caddy", "run", "--config", tmp_path / "Caddyfile", "--adapter", "caddyfile")
             front.environment |= {"XDG_CONFIG_HOME": str(tmp_path), "XDG_DATA_HOME": str(tmp_path)}
             config = config.replace(":80 {", f":{front.port} {{\nbind 127.0.0.1")
             (tmp_path / "Caddyfile").write_text("{\nadmin off\nauto_https off\n}\n" + config)
         with front, httpx.Client(base_url=front.url, headers={"Host": "shop.example"}) as client:
+            eventually(lambda: client.get("/").status_code == 200)
+            site.seen.clear()
             lie = {"X-Forwarded-Uri": "/other", "X-Forwarded-Method": "GET"}
             responses = [client.post("/%6cogin?a=1", content=b"body", headers=lie) for _ in range(3)]
             assert [each.status_code for each in responses] == [200, 200, 429]
