@@ -129,11 +129,16 @@ def longest_pause() -> Result:
 
 def import_time() -> Result:
     """In a new process, with bytecode cached as after an install."""
-    program = "import time; start = time.perf_counter(); import tidegate; print(time.perf_counter() - start)"
+
+    def after(modules: str) -> Run:
+        program = f"import {modules}; start = time.time_ns(); import tidegate; print(time.time_ns() - start)"
+        return lambda: int(subprocess.check_output([sys.executable, "-c", program], env=environment))
+
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
-        taken = race({"": lambda: float(subprocess.check_output([sys.executable, "-c", program], env=environment))})
-    return Result("`import tidegate`, ms", "in a new process", 1000 * taken[""], 20, at_most=True)
+        times = race({"cold": after("time"), "warm": after("time, datetime, threading, typing")})
+    detail = f"{times['warm'] / 1e6:.0f} ms if `typing`, `datetime` and `threading` are loaded"
+    return Result("`import tidegate`, ms", detail, times["cold"] / 1e6, 20, at_most=True)
 
 
 def measure() -> Iterator[Result]:

@@ -18,22 +18,26 @@ from ._decision import Decision, LimitStatus
 from ._errors import RateLimited, StoreError
 from ._limiter import Limiter
 from ._observer import Observation
-from ._pacing.hierarchy import Hierarchy, Share
 from ._pacing.holding import limited
 from ._rate import Rate
 from ._stores import Store, open_store, remove_store
 
 if TYPE_CHECKING:
+    from ._pacing.hierarchy import Hierarchy, Share
     from ._policy import Policy
 else:
+    _LATE = {"Hierarchy": "._pacing.hierarchy", "Share": "._pacing.hierarchy", "Policy": "._policy"}
 
     def __getattr__(name: str) -> type:
-        """A policy needs a TOML parser and more, which most programs should not wait for."""
-        if name != "Policy":
+        """Most programs have no use for these, and should not wait for them to load."""
+        if name not in _LATE:
             raise AttributeError(f"module 'tidegate' has no attribute {name!r}")
-        from ._policy import Policy
+        from importlib import import_module
 
-        return Policy
+        return getattr(import_module(_LATE[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_LATE]
 
 
 __all__ = [

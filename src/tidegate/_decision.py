@@ -1,16 +1,12 @@
 """`Decision`: the answer to a call, read from the rows that the store returned."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ._engine import Call, Row
+from ._limits import Limit
 from ._numbers import MAX_COUNT, NEVER, SECOND, to_seconds
-
-if TYPE_CHECKING:
-    from ._engine import Call, Row
-    from ._limits import Limit
 
 # How a call was made. `_native/decision.c` has the same flags.
 CHARGING, COST_BY_NAME = 1, 2
@@ -143,6 +139,4 @@ class Answer(Decision):
 
 
 def _copy(limits: list[Any], rows: list[Row]) -> Decision:
-    from ._limits import Limit
-
     return Answer((), [(Limit("", name, algorithm), "", 0, 0, 0) for name, algorithm in limits], rows)

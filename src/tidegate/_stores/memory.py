@@ -6,7 +6,6 @@ table, newcomers share overflow cells. `_native/memory.c` is the twin of `_Pytho
 
 from __future__ import annotations
 
-import copy
 import itertools
 import os
 from collections import deque
@@ -116,7 +115,9 @@ class _PythonStore(_MemoryStore):
         cell = self._cells[address] = Cell()
         self._rota.append(address)
         if now < shared.expires:  # The key may have been charged there.
-            cell.state, cell.at, cell.expires = copy.deepcopy(shared.state), shared.at, shared.expires
+            from copy import deepcopy
+
+            cell.state, cell.at, cell.expires = deepcopy(shared.state), shared.at, shared.expires
             cell.tainted, cell.life = min(shared.expires, NEVER - 1), self.new_life()
         return cell
 
