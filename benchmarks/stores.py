@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import multiprocessing
 import os
+import socket
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -112,6 +113,9 @@ def measure() -> Iterator[Result]:
         taken = race({"": calling("limiter.hit(key)", passes=1, limiter=limiter)}, rounds=5)[""]
         yield Result("SQLite, µs a decision", "`TokenBucket`, admitted", taken / 1000)
     with servers.Redis() as server:
+        with socket.create_connection(("127.0.0.1", server.port)) as bare:
+            taken = race({"": calling(r"bare.send(b'PING\r\n'); bare.recv(9)", passes=1, bare=bare)}, rounds=7)[""]
+        yield Result("Redis, µs a round trip", "a bare `PING`, which every single caller pays", taken / 1000)
         for name in LIKE:
             yield from redis(server.url, name)
 

@@ -45,6 +45,7 @@ def growth(action, watched=(), rounds=30):
         for _ in range(rounds):
             action()
         gc.collect()
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()  # They keep names of attributes.
         return tracemalloc.get_traced_memory()[0], list(map(sys.getrefcount, watched))
 
     tracemalloc.start()

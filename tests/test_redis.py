@@ -175,5 +175,14 @@ def test_the_users_own_client(server, kind):
 def test_state_that_is_not_ours_is_an_error(server, limit, command, message):
     on(server.url, limit).hit()
     server(command[0], *server("KEYS", "*"), *command[1:])
+    limiter = Limiter(limit, store=f"{server.url}?timeout=10", name="n")
     with pytest.raises(StoreError, match=message):
-        Limiter(limit, store=f"{server.url}?timeout=10", name="n").hit()
+        limiter.hit()
+
+    async def together():
+        return await asyncio.gather(*map(limiter.hit_async, ["a", "b", "", "b"]), return_exceptions=True)
+
+    server("CONFIG", "RESETSTAT")
+    *others, spoiled, last = asyncio.run(together())
+    assert [each.remaining for each in (*others, last)] == [4, 4, 3] and message in str(spoiled)
+    assert calls(server, "evalsha") <= 2

@@ -1,12 +1,14 @@
 """Every store gives the answers of the Python definition, whatever is done to it."""
 
+import asyncio
+import random
 import uuid
 
 import model
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tidegate import Concurrent, Limiter
+from tidegate import Concurrent, FixedWindow, Limiter, TokenBucket, open_store
 from tidegate._stores.memory import _PythonStore
 
 KEYS = st.sampled_from(["a", "a", "a", "é" * 100, 7, b"a", ("a", 1)])
@@ -81,3 +83,19 @@ def test_leases_released_and_renewed_in_any_order(make, clock, dice):
         action = dice.choice(["release", "renew"])
         results = [getattr(limiter, action)(decision) for limiter, decision in dice.choice(held[-10:])]
         assert (results[0], held[-1][0][1], pair[0].peek()) == (results[1], held[-1][1][1], pair[1].peek())
+
+
+def test_calls_made_together_get_the_answers_of_calls_made_in_turn(redis_url, clock):
+    limits = [{"a": "7/s"}, {"a": "7/s", "b": FixedWindow("9/day", tz="UTC")}, {"c": TokenBucket("5/s")}]
+    name, stores = uuid.uuid4().hex, [open_store(redis_url, timeout=20), _PythonStore()]
+    remote, local = ([Limiter(each, store=store, name=name, clock=clock) for each in limits] for store in stores)
+    remote[0].peek(), remote[1].peek(), remote[2].peek()  # The server learns the scripts.
+    dice = random.Random(0)
+    calls = [
+        (dice.randrange(3), dice.choice(["hit", "peek"]), dice.randrange(9), dice.randrange(3)) for _ in range(300)
+    ]
+
+    async def make_all(limiters):
+        return await asyncio.gather(*(getattr(limiters[i], f"{how}_async")(*rest) for i, how, *rest in calls))
+
+    assert asyncio.run(make_all(remote)) == asyncio.run(make_all(local))

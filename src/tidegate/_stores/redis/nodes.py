@@ -23,10 +23,10 @@ T = TypeVar("T")
 
 
 class Node(_fork.Forkable):
-    def __init__(self, health: Health, open_wire: Callable[[], Wire], timeout: float, host: str = "") -> None:
+    def __init__(self, health: Health, open_wire: Callable[[], Wire], settings: Settings, host: str) -> None:
         self.health = health
         self.host = host
-        self._new_pool = functools.partial(Pool, open_wire, timeout)
+        self._new_pool = functools.partial(Pool, open_wire, settings.timeout, settings.mode == "cluster")
         self.pool = self._new_pool()
         _fork.watch(self)
 
@@ -43,7 +43,7 @@ def entry_node(settings: Settings, health: Health) -> Node:
     else:
         servers = list(settings.guides or [settings.server])
         open_wire = functools.partial(_first_of, servers, functools.partial(connect, timeout=settings.timeout))
-    return Node(health, open_wire, settings.timeout, (settings.guides or [settings.server])[0].address[0])
+    return Node(health, open_wire, settings, (settings.guides or [settings.server])[0].address[0])
 
 
 def _first_of(servers: list[Server], action: Callable[[Server], T]) -> T:
@@ -95,7 +95,7 @@ class Cluster(_fork.Forkable):
             server = settings.server.at(address)
             open_wire = functools.partial(connect, server, settings.timeout)
             health = Health(f"the node {server!r} of {settings!r}")
-            self.nodes.setdefault(address, Node(health, open_wire, settings.timeout, address[0]))
+            self.nodes.setdefault(address, Node(health, open_wire, settings, address[0]))
         return self.nodes[address]
 
     def refresh_soon(self) -> None:

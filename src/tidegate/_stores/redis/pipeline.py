@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ..base import Outage
+from .script import Request, command
 from .wire import Wire, silence
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
     from .pool import Pool
 
-_BATCH = 16  # The server can work on one batch while the loop makes the next.
+_BATCH = 32  # The server can work on one batch while the loop makes the next.
 _MOST_SENT = 512  # The deadline runs from sending, so a long backlog of our own is no outage.
 
 
@@ -27,8 +28,9 @@ class Pipeline:
     def __init__(self, pool: Pool, loop: asyncio.AbstractEventLoop) -> None:
         self._pool = pool
         self._loop = loop
-        self._queued: deque[tuple[bytes, asyncio.Future[Any]]] = deque()
+        self._queued: deque[tuple[Request, asyncio.Future[Any]]] = deque()
         self._sent: deque[tuple[float, asyncio.Future[Any]]] = deque()
+        self._sizes: deque[int] = deque()  # How many of those each command holds.
         self._flush_is_due = self._writing = self._ended = False
         self._opening: Future[Wire] | None = None
         self._timer = loop.call_later(pool.timeout, self._guarded, self._check)
@@ -39,9 +41,9 @@ class Pipeline:
             self._opening = pool.open()
             self._opening.add_done_callback(self._announce)
 
-    def submit(self, data: bytes) -> asyncio.Future[Any]:
+    def submit(self, request: Request) -> asyncio.Future[Any]:
         future = self._loop.create_future()
-        self._queued.append((data, future))
+        self._queued.append((request, future))
         if not self._sent or len(self._queued) >= _BATCH:
             self._guarded(self._flush)
         elif not self._flush_is_due:
@@ -73,14 +75,20 @@ class Pipeline:
         self._flush_is_due = False
         if not (wire := self._wire):
             return
-        batch, now = [], time.monotonic()
+        batches: list[list[Request]] = []
+        now, in_cluster = time.monotonic(), self._pool.in_cluster
         while self._queued and len(self._sent) < _MOST_SENT:
-            data, future = self._queued.popleft()
-            if not future.cancelled():
-                batch.append(data)
-                self._sent.append((now, future))
-        if batch or wire.unsent:
-            wire.send(b"".join(batch))
+            request, future = self._queued.popleft()
+            if future.cancelled():
+                continue
+            if batches and len(batches[-1]) < _BATCH and request.goes_with(batches[-1][0], in_cluster):
+                batches[-1].append(request)
+            else:
+                batches.append([request])
+            self._sent.append((now, future))
+        if batches or wire.unsent:
+            self._sizes += map(len, batches)
+            wire.send(b"".join(map(command, batches)))
         if self._writing != bool(wire.unsent):
             self._writing = bool(wire.unsent)
             if self._writing:
@@ -94,12 +102,15 @@ class Pipeline:
     def _read(self) -> bool:
         assert self._wire
         replies = self._wire.receive()
-        if len(replies) > len(self._sent):
+        if len(replies) > len(self._sizes):
             raise Outage("the server sent a reply to no request")
         for reply in replies:
-            future = self._sent.popleft()[1]
-            if not future.done():
-                future.set_result(reply)
+            size = self._sizes.popleft()
+            # An error that is not in a list is for them all: the script did not run.
+            for answer in reply if type(reply) is list and len(reply) == size else [reply] * size:
+                future = self._sent.popleft()[1]
+                if not future.done():
+                    future.set_result(answer)
         if self._queued or not self._sent:
             self._flush()
         return bool(replies)

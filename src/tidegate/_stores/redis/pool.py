@@ -15,12 +15,15 @@ from .wire import Wire, silence
 if TYPE_CHECKING:
     import asyncio
 
+    from .script import Request
+
 
 class Pool:
     """To drop its connections, replace it: those in use come back to the old one, and are closed with it."""
 
-    def __init__(self, connect: Callable[[], Wire], timeout: float) -> None:
+    def __init__(self, connect: Callable[[], Wire], timeout: float, in_cluster: bool) -> None:
         self.timeout = timeout
+        self.in_cluster = in_cluster
         self.idle: list[Wire] = []
         self.pipelines: dict[asyncio.AbstractEventLoop, Pipeline] = {}
         self._connect = connect
@@ -82,10 +85,10 @@ class Pool:
             self.keep(opening)
             raise silence(self.timeout) from None
 
-    def ask_async(self, loop: asyncio.AbstractEventLoop, data: bytes) -> asyncio.Future[Any]:
+    def ask_async(self, loop: asyncio.AbstractEventLoop, request: Request) -> asyncio.Future[Any]:
         if not (pipeline := self.pipelines.get(loop)):
             for other in list(self.pipelines):
                 if other.is_closed():
                     self.pipelines.pop(other, None)
             pipeline = self.pipelines[loop] = Pipeline(self, loop)
-        return pipeline.submit(data)
+        return pipeline.submit(request)

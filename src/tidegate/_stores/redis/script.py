@@ -1,4 +1,4 @@
-"""A visit as one call of a Lua script."""
+"""Visits as calls of a Lua script."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ read_rows = struct.Struct("<7q").iter_unpack
 
 _FILES = {file.name: file.read_bytes() for file in (files(__package__) / "lua").iterdir()}
 _KERNELS = ("bucket", "ledger", "weighted")
-_START, _SHAPE, _CALL = struct.Struct("<Bd"), struct.Struct("<B6d"), struct.Struct("<3d")
+_START, _SHAPE, _CALL = struct.Struct("<BBd"), struct.Struct("<B6d"), struct.Struct("<3d")
 
 
 @functools.cache
 def _script(kernels: int, deciding: bool) -> tuple[bytes, bytes]:
     """The source and its digest. Redis runs a script from the top each time, so unused kernels are left out."""
     used = [name for number, name in enumerate(_KERNELS) if kernels >> number & 1]
-    names = ["cells", *used, "decide" if deciding else "change"]
+    names = ["cells", *used, "decide" if deciding else "change", "run"]
     # With this first line, a replica or a full server refuses the script before it starts.
     source = b"#!lua\n" + b"".join(_FILES[f"{name}.lua"] for name in names)
     return source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
@@ -52,13 +52,13 @@ def _nearby_edges(limit: Limit, clock: ManualClock | None) -> bytes:
 
 
 class Request:
-    __slots__ = ("_arguments", "_source", "data", "tag")
+    __slots__ = ("asking", "carries_script", "keys", "packed", "script", "tag")
 
     def __init__(
         self, prefix: bytes, one_slot: bool, operation: int, calls: Sequence[Call], clock: ManualClock | None
     ) -> None:
         keys, kernels = [], 0
-        packed = _START.pack(operation, clock._now if clock else -1)
+        packed = _START.pack(operation, len(calls), clock._now if clock else -1)
         for limit, key, amount, mark, life in calls:
             kernel, shape, limiter = limit.cache or _prepare(limit)
             name = short_bytes(key)
@@ -69,13 +69,28 @@ class Request:
             packed += shape + _CALL.pack(amount, mark, life)
             if limit.edges:
                 packed += _nearby_edges(limit, clock)
-        self._source, digest = _script(kernels, operation <= PEEK)
-        self._arguments = (len(keys), *keys, packed)
-        self.data = pack_command((b"EVALSHA", digest, *self._arguments))
+        self.script, self.keys, self.packed = _script(kernels, operation <= PEEK), keys, packed
+        self.carries_script = self.asking = False
 
     def slot(self) -> int:
         return crc_hqx(self.tag, 0) % SLOTS
 
     def carry_script(self, asking: bool) -> None:
         """Readies the request for a server that may not know the script."""
-        self.data = pack_command((b"ASKING",)) * asking + pack_command((b"EVAL", self._source, *self._arguments))
+        self.carries_script, self.asking = True, asking
+
+    def goes_with(self, other: Request, in_cluster: bool) -> bool:
+        alone = self.carries_script or other.carries_script or (in_cluster and self.tag != other.tag)
+        return self.script is other.script and not alone
+
+
+def command(requests: Sequence[Request]) -> bytes:
+    """One call for requests that go together, so that the server sets the script up once."""
+    first, keys, arguments = requests[0], [], []
+    for request in requests:
+        keys += request.keys
+        arguments.append(request.packed)
+    source, digest = first.script
+    if not first.carries_script:
+        return pack_command((b"EVALSHA", digest, len(keys), *keys, *arguments))
+    return pack_command((b"ASKING",)) * first.asking + pack_command((b"EVAL", source, len(keys), *keys, *arguments))

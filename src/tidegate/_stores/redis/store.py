@@ -12,7 +12,7 @@ from ..._errors import StoreError
 from ..base import Outage
 from ..shared import SharedStore
 from .nodes import Cluster, Node, entry_node
-from .script import Request, read_rows
+from .script import Request, command, read_rows
 from .settings import Settings
 from .wire import Refusal, clean
 
@@ -53,7 +53,7 @@ class RedisStore(SharedStore):
         request, node = self._start(operation, calls, clock, probing)
         try:
             for tries in range(1, _MOST_TRIES + 1):
-                reply = (pool := node.pool).ask(request.data)
+                reply = (pool := node.pool).ask(command([request]))
                 if rows := self._rows(reply, calls):
                     break
                 node = self._next_node(request, node, pool, reply, tries)
@@ -67,7 +67,7 @@ class RedisStore(SharedStore):
         request, node = self._start(operation, calls, clock)
         try:
             for tries in range(1, _MOST_TRIES + 1):
-                reply = await (pool := node.pool).ask_async(asyncio.get_running_loop(), request.data)
+                reply = await (pool := node.pool).ask_async(asyncio.get_running_loop(), request)
                 if rows := self._rows(reply, calls):
                     break
                 node = self._next_node(request, node, pool, reply, tries)

@@ -1,14 +1,12 @@
 -- The start of every script: the clock, exact arithmetic, and keys. script.py joins the files.
--- Lua has only doubles, which are exact below 2^53. Nothing is written until all has been read,
--- because an error does not undo a script's writes.
+-- Lua has only doubles, which are exact below 2^53, and so is `%` on them. A visit writes nothing until it has read
+-- all, because an error does not undo a script's writes. Calls and tables are most of a script's time.
 local NEVER, HORIZON, MAX_USAGE, VERSION = 2 ^ 53, 3155760000000000, 1e15, 1
-local call, pack, read, fmod, min, max = redis.call, struct.pack, struct.unpack, math.fmod, math.min, math.max
+local call, pack, read, min, max = redis.call, struct.pack, struct.unpack, math.min, math.max
 
 local time = call('TIME')
 local real_now = time[1] * 1000000 + time[2]
-local operation, now, position = read('<Bd', ARGV[1])
-local manual = now >= 0
-if not manual then now = real_now end
+local operation, now, manual, request, position -- Of the visit in hand.
 
 local kernels = {}
 
@@ -16,7 +14,7 @@ local kernels = {}
 local function scale(a, b, c)
   local product = a * b
   if product < NEVER then
-    local rest = fmod(product, c)
+    local rest = product % c
     return (product - rest) / c, rest
   end
   local quotient, rest = 0, 0
@@ -24,7 +22,7 @@ local function scale(a, b, c)
     local digit = math.floor(a / 2 ^ power)
     a = a - digit * 2 ^ power
     local top = rest * 4 + digit * b
-    rest = fmod(top, c)
+    rest = top % c
     quotient = quotient * 4 + (top - rest) / c
     if quotient >= NEVER then return NEVER, 0 end
   end
@@ -32,14 +30,15 @@ local function scale(a, b, c)
 end
 
 local function check_version(data)
-  if data:byte() ~= VERSION then error({err = 'FORMAT ' .. (data:byte() or 0)}) end
+  local version = string.byte(data)
+  if version ~= VERSION then error({err = 'FORMAT ' .. (version or 0)}) end
 end
 
 -- The millisecond at which the key may go: 0 for now, nil for never.
 local function end_of(cell)
-  local idle = max(cell.expires, cell.blocked)
+  local idle = cell.expires > cell.blocked and cell.expires or cell.blocked
   if idle == 0 or (idle <= now and not manual) then return 0 end
-  if idle < NEVER and not manual then return (idle + 999 - fmod(idle + 999, 1000)) / 1000 end
+  if idle < NEVER and not manual then return (idle + -idle % 1000) / 1000 end
 end
 
 -- A bucket and a counter are each two numbers, x and y, in a string key.
@@ -58,18 +57,19 @@ local function save_pair(cell)
   if ends then call('SET', cell.key, data, 'PXAT', ends) else call('SET', cell.key, data) end
 end
 
--- Each cell also holds its limit and its call.
-local function load_cells()
+-- Each cell also holds its limit and its call. A table of over 16 fields would take twice the room.
+local function load_cells(keys_before, count)
   local cells = {}
-  for i = 1, #KEYS do
+  for i = 1, count do
     local kernel, period, amount, capacity, undelayed, slots, span, cost, mark, receipt, after =
-      read('<Bddddddddd', ARGV[1], position)
+      read('<Bddddddddd', request, position)
     position = after
     cells[i] = {
-      key = KEYS[i], kernel = kernels[kernel], period = period, amount = amount, capacity = capacity,
-      undelayed = undelayed, slots = slots, span = span, cost = cost, mark = mark, receipt = receipt,
+      key = KEYS[keys_before + i], kernel = kernels[kernel], period = period, amount = amount, capacity = capacity,
+      undelayed = undelayed, slots = slots, span = span, cost = cost, mark = mark,
       at = 0, expires = 0, blocked = 0, life = 0, x = 0, y = 0,
     }
+    if receipt ~= 0 then cells[i].receipt = receipt end
     kernels[kernel].load(cells[i])
   end
   return cells
@@ -77,7 +77,7 @@ end
 
 local function charge(cell, cost)
   local fresh = now >= cell.expires
-  local t = fresh and now or max(now, cell.at)
+  local t = (fresh or now > cell.at) and now or cell.at
   if fresh then cell.life = real_now end
   local mark = cell.kernel.charge(cell, fresh, t, cost)
   cell.at = t

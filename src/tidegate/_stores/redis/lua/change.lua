@@ -1,6 +1,5 @@
 -- The twin of `_CHANGES` in _engine.py.
 local SETTLE, RENEW, BLOCK = 2, 3, 4
-local cells, rows, changed = load_cells(), {}, {}
 
 local function refund(cell, amount)
   local t = max(now, cell.at)
@@ -9,28 +8,31 @@ local function refund(cell, amount)
   end
 end
 
-for i, cell in ipairs(cells) do
-  local holds = cell.receipt ~= 0 and cell.life == cell.receipt and now < cell.expires
-  local mark, life = 0, 0
-  changed[i] = true
-  if operation == SETTLE and cell.cost > 0 then
-    charge(cell, cell.cost)
-  elseif operation == SETTLE and holds then
-    refund(cell, -cell.cost)
-  elseif operation == RENEW and holds and cell.kernel.held(cell, max(now, cell.at), cell.mark) >= cell.cost then
-    mark, life = charge(cell, cell.cost), cell.life
-    refund(cell, cell.cost)
-  elseif operation == BLOCK then
-    cell.blocked = max(cell.blocked, now + cell.cost)
-  elseif operation > BLOCK then
-    cell.expires, cell.blocked = 0, 0
-  else
-    changed[i] = false
+local function visit(cells)
+  local rows, changed = {}, {}
+  for i, cell in ipairs(cells) do
+    local holds = cell.life == cell.receipt and now < cell.expires
+    local mark, life = 0, 0
+    changed[i] = true
+    if operation == SETTLE and cell.cost > 0 then
+      charge(cell, cell.cost)
+    elseif operation == SETTLE and holds then
+      refund(cell, -cell.cost)
+    elseif operation == RENEW and holds and cell.kernel.held(cell, max(now, cell.at), cell.mark) >= cell.cost then
+      mark, life = charge(cell, cell.cost), cell.life
+      refund(cell, cell.cost)
+    elseif operation == BLOCK then
+      cell.blocked = max(cell.blocked, now + cell.cost)
+    elseif operation > BLOCK then
+      cell.expires, cell.blocked = 0, 0
+    else
+      changed[i] = false
+    end
+    rows[i] = pack(ROW, 0, 0, 0, 0, mark, life, 0)
   end
-  rows[i] = pack(ROW, 0, 0, 0, 0, mark, life, 0)
-end
 
-for i, cell in ipairs(cells) do
-  if changed[i] then cell.kernel.save(cell) end
+  for i, cell in ipairs(cells) do
+    if changed[i] then cell.kernel.save(cell) end
+  end
+  return table.concat(rows)
 end
-return table.concat(rows)

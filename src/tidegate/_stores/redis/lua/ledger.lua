@@ -39,11 +39,11 @@ do
   end
 
   local function sum_from(cell, i)
-    if i > cell.last then return 0 end
+    if i >= cell.last then return i == cell.last and (cell.y - cell.x) % WRAP or 0 end
     return (cell.y - entry(cell, i)[2] - refunds_from(cell, i)) % WRAP
   end
 
-  local function is_over(cell, i, t) return entry(cell, i)[1] <= t end
+  local function is_over(cell, i, t) return (i == cell.last and cell.expires or entry(cell, i)[1]) <= t end
   local function is_too_much(cell, i, most) return sum_from(cell, i) > most end
 
   -- The first entry from `start` on that fails the test, or last + 1. It is mostly one of the first two.
@@ -69,7 +69,7 @@ do
       end
       return fresh and t + cell.period or cell.expires
     end
-    local elapsed = fmod(t, cell.period)
+    local elapsed = t % cell.period
     local length, rest = scale(scale(elapsed, cell.slots, cell.period) + cell.span, cell.period, cell.slots)
     return t - elapsed + length + (rest > 0 and 1 or 0)
   end
@@ -95,7 +95,7 @@ do
       local data, _ = call('HGET', cell.key, 'h')
       cell.entries, cell.changed, cell.first, cell.last, cell.refunded = {}, {}, 1, 1, 0
       if cell.slots < 0 then -- A calendar: some of its edges follow the call.
-        cell.edges = {read('<dddddd', ARGV[1], position)}
+        cell.edges = {read('<dddddd', request, position)}
         position = cell.edges[7]
       end
       if data then

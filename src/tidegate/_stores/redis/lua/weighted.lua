@@ -1,6 +1,6 @@
 -- The twin of _kernels/weighted.py. x and y are the previous count and the current one.
 do
-  local function start_of(cell, t) return t - fmod(t, cell.period) end
+  local function start_of(cell, t) return t - t % cell.period end
 
   local function counts(cell, t)
     if start_of(cell, t) == start_of(cell, cell.at) then return cell.x, cell.y end
@@ -26,7 +26,7 @@ do
 
     look = function(cell, t, cost)
       local previous, current = counts(cell, t)
-      local room = cell.capacity - current - scale(previous, cell.period - fmod(t, cell.period), cell.period)
+      local room = cell.capacity - current - scale(previous, cell.period - t % cell.period, cell.period)
       return room, cost <= room and 0 or faded_at(cell, previous, current, t, cell.capacity - cost) - t
     end,
 
