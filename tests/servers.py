@@ -166,7 +166,7 @@ def run_python(source, *arguments, **options):
     """Runs a program to its end, and returns what it printed."""
     command = [sys.executable, "-c", source, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return result.stdout.strip()
 
 

@@ -45,7 +45,8 @@ def test_a_pickled_limiter_reattaches(shared_url):
 
 
 FORKS = """
-import os, sys, threading, tidegate
+import os, sys, threading, warnings, tidegate
+warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)  # Python 3.12 warns of just this fork.
 limiter = tidegate.Limiter("1000000/day", store=sys.argv[1], name=sys.argv[2], on_error="raise")
 done = threading.Event()
 def hammer():

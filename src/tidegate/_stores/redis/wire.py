@@ -48,10 +48,12 @@ def connect(server: Server, timeout: float) -> Wire:
         with _fork.lock():  # Connecting takes locks in the importer, the resolver and OpenSSL.
             connection = kind(**server.arguments, protocol=2, socket_timeout=timeout, socket_connect_timeout=timeout)
             connection.connect()
+    except redis.TimeoutError:
+        raise silence(timeout) from None
     except (redis.RedisError, OSError, UnicodeError) as error:
         cause = error.__cause__ or error.__context__
         bad_tls = server.tls and type(cause) in _TLS_MISTAKES
-        passing = isinstance(error, OSError | redis.ConnectionError | redis.TimeoutError)
+        passing = isinstance(error, OSError | redis.ConnectionError)
         refused = isinstance(error, redis.AuthenticationError)
         raise (Refusal if refused or bad_tls or not passing else Outage)(clean(error, server)) from None
     taken, connection._sock = connection._sock, None
