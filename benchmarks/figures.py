@@ -31,6 +31,7 @@ def save(figure: Figure, name: str) -> None:
 
 def draw_speed(ratios: Mapping[str, float]) -> None:
     figure = Figure((8, 0.9 + 0.36 * len(ratios)), layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.2)  # The reader's font may be wider.
     axes = figure.subplots()
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=BLUE, height=0.6)
     axes.bar_label(bars, [f"{ratio:,.{int(ratio < 10)}f}x" for ratio in ratios.values()], padding=4)
