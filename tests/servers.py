@@ -128,7 +128,9 @@ def cluster(*lines):
             node("CLUSTER", "ADDSLOTSRANGE", 16384 * number // 3, 16384 * (number + 1) // 3 - 1)
         for node in nodes[1:]:
             node("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, buses[0])
-        eventually(lambda: all(b"cluster_state:ok" in node("CLUSTER", "INFO") for node in nodes))
+        # Where full coverage is not required, a node is "ok" before it has heard of every slot.
+        ready = {b"cluster_state:ok", b"cluster_slots_ok:16384"}
+        eventually(lambda: all(ready <= set(node("CLUSTER", "INFO").split()) for node in nodes))
         yield nodes
 
 
