@@ -1,8 +1,11 @@
 """Deadlines, `on_error`, and coming back."""
 
 import asyncio
+import contextvars
+import gc
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -45,6 +48,18 @@ def test_on_error_raise(nowhere, hit):
     with pytest.raises(StoreError, match="unavailable") as caught:
         hit(Limiter("5/hour", store=nowhere, name="n", on_error="raise"))
     assert "hunter2" not in str(caught.value)
+
+
+@each_way
+@pytest.mark.parametrize("url", ["nowhere", "sqlite_url"])
+def test_the_threads_of_a_store_keep_nothing_of_the_call_that_started_them(request, url, hit):
+    def handle():
+        contextvars.ContextVar("request").set(limiter := Limiter("5/s", store=request.getfixturevalue(url), name="n"))
+        hit(limiter)
+        return weakref.ref(limiter)
+
+    alive = contextvars.Context().run(handle)
+    eventually(lambda: (gc.collect(), alive())[1] is None)
 
 
 def test_a_local_charge_is_settled_locally(nowhere):

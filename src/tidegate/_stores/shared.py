@@ -9,6 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from contextvars import Context
 from typing import TYPE_CHECKING, NoReturn
 
 from .. import _fork
@@ -50,7 +51,9 @@ class Health(_fork.Forkable):
             log.warning("%s", problem)
             probe = [(limit, key, 0, 0, 0) for limit, key, *_ in calls]  # It needs all that a charge does.
             arguments = (weakref.ref(store), probe, clock)
-            threading.Thread(target=self._watch, args=arguments, name="tidegate-probe", daemon=True).start()
+            prober = threading.Thread(target=self._watch, args=arguments, name="tidegate-probe", daemon=True)
+            # A free-threaded Python gives a thread its starter's context, which would keep a request and this store.
+            Context().run(prober.start)
         raise Outage(problem) from None
 
     def _watch(self, owner: weakref.ref[SharedStore], probe: Sequence[Call], clock: ManualClock | None) -> None:
@@ -128,7 +131,8 @@ class SharedStore(Store, _fork.Forkable):
 
         # Not the loop's own pool, where the program's slow jobs would keep a call past its deadline.
         threads = self._threads = self._threads or ThreadPoolExecutor(thread_name_prefix="tidegate-store")
-        return await asyncio.get_running_loop().run_in_executor(threads, self._visit, operation, calls, clock)
+        job = Context().run(threads.submit, self._visit, operation, calls, clock)  # It may start a lasting thread.
+        return await asyncio.wrap_future(job)
 
     def __repr__(self) -> str:
         return f"<Store {self._label}>"
