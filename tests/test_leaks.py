@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import pickle
+import statistics
 import sys
 import tracemalloc
 import weakref
@@ -39,7 +41,10 @@ def exercise(limiter, clock):
 
 
 def growth(action, watched=(), rounds=30):
-    """Of traced memory in bytes a round, and of the reference counts, once caches are warm."""
+    """Of traced memory in bytes a round, and of the reference counts, once caches are warm.
+
+    A leak shows between any two readings. The median leaves out the interpreter's own tables, which grow now and then.
+    """
 
     def reading():
         for _ in range(rounds):
@@ -50,10 +55,11 @@ def growth(action, watched=(), rounds=30):
 
     tracemalloc.start()
     try:
-        _, (bytes_before, before), (bytes_after, after) = reading(), reading(), reading()
+        sizes, counts = zip(*[reading() for _ in range(7)][1:], strict=True)
     finally:
         tracemalloc.stop()
-    return (bytes_after - bytes_before) / rounds, [new - old for old, new in zip(before, after, strict=True)]
+    size = statistics.median(new - old for old, new in itertools.pairwise(sizes))
+    return size / rounds, [new - old for old, new in zip(*counts[-2:], strict=True)]
 
 
 def test_a_leak_would_show():

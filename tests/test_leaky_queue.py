@@ -100,7 +100,7 @@ def test_a_block_holds_back_calls_that_are_booked(make, clock):
     async def main():
         clock._alarms.append(0)  # Holds the clock until all are booked.
         calls = asyncio.gather(*map(call, [None, None, 5, None]))
-        await settled(lambda: limiter.peek().remaining == 1)
+        await settled(lambda: [name[0] for name in limiter._waiting] == [None])  # Only the way out has a line.
         limiter.block("", 30)
         clock._alarms.remove(0)
         return await calls
