@@ -9,7 +9,7 @@ from tidegate import web
 from tidegate._cli import main
 from tidegate._http.request_limiter import RequestLimiter
 from tidegate._server.app import Server
-from tidegate._server.launch import warn_of_caveats
+from tidegate._server.launch import check_servable
 from tidegate.web import wsgi
 
 from tests.support import frameworks
@@ -82,11 +82,11 @@ def replay(path, capsys, *rows):
     return capsys.readouterr().out
 
 
-def test_the_user(load, path, sqlite_url, capsys, caplog):
+def test_the_user(load, path, sqlite_url, capsys):
     policy = load('name = "r"; key = "user"; limit = "1/day"', top=f'store = "{sqlite_url}?timeout=20"')
     assert RequestLimiter(policy, {}).uses("user")
-    warn_of_caveats(policy.current().book)
-    assert "knows no user" in caplog.text
+    with pytest.raises(ValueError, match="whom this server does not know"):
+        check_servable(policy.current().book)
     app = wsgi.RateLimitMiddleware(lambda *_: [b"ok"], policy)
 
     def passes(user):

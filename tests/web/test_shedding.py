@@ -379,9 +379,17 @@ def test_mistakes_in_a_policy(load, text, message):
         load(f'name = "shop"\n{text}')
 
 
-def test_the_decision_server_refuses_a_policy_that_sheds(load, tmp_path):
+@pytest.mark.parametrize(
+    "text",
+    [
+        POLICY,
+        'name = "shop"\n[[rule]]\nname = "a"\nlimit = { algorithm = "concurrent", limit = 2 }',
+        'name = "shop"\n[[rule]]\nname = "a"\nlimit = "1/s"\ncount_statuses = [401]',
+    ],
+)
+def test_the_decision_server_refuses_a_policy_that_needs_responses(load, tmp_path, text):
     with pytest.raises(ValueError, match="needs to see each response"):
-        load(POLICY, ServedPolicy)
+        load(text, ServedPolicy)
     policy = load('name = "shop"\n[[rule]]\nname = "a"\nlimit = "1/s"', ServedPolicy)
-    (tmp_path / "shop.toml").write_text(POLICY)
+    (tmp_path / "shop.toml").write_text(text)
     assert not policy.reload()

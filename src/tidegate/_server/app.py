@@ -29,7 +29,7 @@ from .._runtime.log import WarnOnce
 from .._runtime.runtime import ASYNC
 from .._stores.shared import availability
 from ..metrics._collector import collector_in
-from .launch import METRICS_VARIABLE, POLICY_VARIABLE, check_servable, on_hangup, warn_of_caveats
+from .launch import METRICS_VARIABLE, POLICY_VARIABLE, check_servable, on_hangup
 
 log = logging.getLogger("tidegate")
 
@@ -52,8 +52,6 @@ class ServedPolicy(Policy):
     def read_rules(self, old: PolicyLimiters | None) -> tuple[PolicyLimiters, RuleSet]:
         limiters, rules = super().read_rules(old)
         check_servable(rules.book)
-        if old:  # The first process has warned of the first version.
-            warn_of_caveats(rules.book)
         return limiters, rules
 
 
@@ -86,19 +84,11 @@ class Server:
         clients = self._policy.current().clients
         if not ((gateway := clients.parse(request.peer)).is_proxy and request.header(clients.header)):
             clients.warn_of_proxy(gateway)
-        if not (refusal := await self._decide(request, exchange, wait=True)):
+        if not (refusal := await self._limiter.check(ASYNC, request, exchange)):
             return 200, exchange.headers(), b""
         own = [(name, value) for name, value in refusal.headers if name != b"content-length"]
         is_for_nginx = refusal.status == 429 and path == _NGINX  # It turns any refusal but a 401 or 403 into a 500.
         return 403 if is_for_nginx else refusal.status, own + exchange.headers(), refusal.body
-
-    async def _decide(self, request: PlainRequest, exchange: Exchange, wait: bool) -> Refusal | None:
-        """This server never sees a response, so nothing is refunded, and a lease ends at once."""
-        try:
-            return await self._limiter.check(ASYNC, request, exchange, wait=wait)
-        finally:
-            if exchange.leases:
-                await exchange.release(ASYNC)
 
     async def _route(self, scope: dict[str, Any], receive: Any) -> _Reply:
         match scope["path"]:
@@ -113,11 +103,7 @@ class Server:
             case "/readyz":
                 return await self._readiness()
             case "/metrics":
-                return (
-                    200,
-                    _METRICS,
-                    self._meter.exposition(),
-                )
+                return 200, _METRICS, self._meter.exposition()
         return _error(404, "the paths are /auth, /auth/nginx, /auth/envoy, /check, /healthz, /readyz and /metrics")
 
     async def _check(self, receive: Any) -> _Reply:
@@ -137,7 +123,7 @@ class Server:
                 'a call to /check had no "address", and all such calls share one budget; send the client\'s'
             )
         exchange = Exchange()
-        refusal = await self._decide(request, exchange, wait=False)
+        refusal = await self._limiter.check(ASYNC, request, exchange, wait=False)
         return 200, _JSON, json.dumps(_verdict(exchange, refusal)).encode()
 
     async def _readiness(self) -> _Reply:

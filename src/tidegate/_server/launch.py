@@ -49,7 +49,8 @@ def run(policy: Path, address: tuple[str, int] | Path, workers: int, logs: dict[
         # uvicorn sends itself the signal again once it has shut down, which would skip the clean-up.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         logging.config.dictConfig(logs)
-        warn_of_caveats(read.book)
+        if not read.book.clients.is_declared:  # It is no error, since /check needs none.
+            log.warning('under forward-auth, a rule by address fails; add trusted_proxies = ["private"] to the policy')
         os.environ[POLICY_VARIABLE] = str(policy.absolute())
         if workers > 1:
             on_hangup(_pass_hangup_on)
@@ -137,18 +138,17 @@ def on_hangup(action: Callable[[], object]) -> None:
 
 
 def check_servable(policy: RuleBook) -> None:
-    if policy.shed:
-        raise ValueError("[shed] needs to see each response, which this server does not; use it in a web adapter")
-
-
-def warn_of_caveats(policy: RuleBook) -> None:
-    if not policy.clients.is_declared:
-        log.warning('under forward-auth, a rule by address fails; add trusted_proxies = ["private"] to the policy')
+    """The server sees no response and no user, and would apply a rule that needs one wrongly."""
+    needs = ["[shed]"] if policy.shed else []
     for rule in policy.rules:
-        if policy.has_leases(rule):
-            log.warning("the rule %r cannot count calls in progress here, because this server sees none end", rule.name)
         if rule.key.has("user"):
-            cure = 'have the gateway name the user in a header, and use key = "header:NAME"'
-            log.warning("the rule %r is keyed by address here, because this server knows no user; %s", rule.name, cure)
+            raise ValueError(
+                f"the rule {rule.name!r} is keyed by the user, whom this server does not know; "
+                'have the gateway name the user in a header, and use key = "header:NAME"'
+            )
+        if policy.has_leases(rule):
+            needs.append(f"concurrent, in the rule {rule.name!r},")
         if rule.keep_if:
-            log.warning("the rule %r counts every status here, because this server sees no response", rule.name)
+            needs.append(f"count_statuses, in the rule {rule.name!r},")
+    if needs:
+        raise ValueError(f"{needs[0]} needs to see each response, which this server does not; use it in a web adapter")

@@ -9,6 +9,7 @@ from django.core.handlers import exception
 from django.core.handlers.base import BaseHandler
 from django.http import HttpResponse
 from django.urls import Resolver404, resolve
+from django.utils import translation
 from django.utils.functional import LazyObject, empty
 
 from .._core.errors import RateLimited
@@ -40,8 +41,7 @@ class DjangoRequest(EnvironRequest):
         if self._match is empty:
             self._match = getattr(self.http, "resolver_match", None)
             if self._match is None and self._is_in_middleware:
-                with suppress(Resolver404):
-                    self._match = resolve(self.http.path_info, getattr(self.http, "urlconf", None))
+                self._match = _resolved(self.http)
         return self._match
 
     @property
@@ -72,6 +72,16 @@ class DjangoRequest(EnvironRequest):
 
     def raw_path(self) -> str:
         return str(self.http.path)
+
+
+def _resolved(http: Any) -> Any:
+    urlconf = getattr(http, "urlconf", None)
+    with suppress(Resolver404):
+        return resolve(http.path_info, urlconf)
+    language = translation.get_language_from_request(http, check_path=True)  # LocaleMiddleware may have yet to run.
+    with suppress(Resolver404), translation.override(language):
+        return resolve(http.path_info, urlconf)
+    return None
 
 
 def _is_unloaded(user: Any) -> bool:

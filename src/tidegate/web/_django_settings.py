@@ -72,7 +72,6 @@ def _take_source(options: dict[str, Any]) -> Any:
 
 _OURS = "tidegate.web.django.RateLimitMiddleware"
 _AUTHENTICATION = "django.contrib.auth.middleware.AuthenticationMiddleware"
-_LOCALE = "django.middleware.locale.LocaleMiddleware"
 _CORS = "corsheaders.middleware.CorsMiddleware"
 
 
@@ -114,9 +113,6 @@ def _mistakes(limiter: RequestLimiter) -> Iterator[Any]:
         yield checks.Error('The key "user" is read before there is a user.', hint, id="tidegate.E003")
     if len(ours) > 1:
         yield checks.Error("RateLimitMiddleware is in MIDDLEWARE twice.", "Remove one.", id="tidegate.E004")
-    if (limiter.uses("route") or limiter.uses("param")) and is_before(_LOCALE):
-        hint = "Move RateLimitMiddleware after LocaleMiddleware."
-        yield checks.Warning("Routes are looked up before the language is known.", hint, id="tidegate.W002")
     has_proxy = settings.SECURE_PROXY_SSL_HEADER or settings.USE_X_FORWARDED_HOST
     if has_proxy and limiter.uses("ip") and not limiter.rules().clients.is_declared:
         hint = 'Add "trusted_proxies" to TIDEGATE: its address, or ["private"].'

@@ -7,10 +7,12 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from django.conf.urls.i18n import i18n_patterns
 from django.core.exceptions import BadRequest, ImproperlyConfigured, PermissionDenied
 from django.http import HttpResponse
 from django.test import RequestFactory, override_settings
 from django.urls import path
+from django.utils import translation
 from django.utils.asyncio import async_unsafe
 from django.utils.deprecation import MiddlewareMixin
 from django.utils.functional import SimpleLazyObject
@@ -443,10 +445,17 @@ def test_mistakes_fail_the_check_and_the_start(config, others, number, message):
 Authentication = type("AuthenticationMiddleware", (MiddlewareMixin,), {"__module__": AUTHENTICATION.rpartition(".")[0]})
 
 
-def test_warnings():
+def test_routes_are_found_before_the_language_is_set():
     middleware = [MIDDLEWARE, "django.middleware.locale.LocaleMiddleware"]
-    with override_settings(TIDEGATE={"limiter": "1/s", "key": "route"}, MIDDLEWARE=middleware):
-        assert [each.id for each in check_settings()] == ["tidegate.W002"]
+    django_urls(*i18n_patterns(path("a", ok), path("b", ok), path("free", exempt(lambda request: ok(request)))))
+    with override_settings(TIDEGATE={"limiter": "1/hour", "key": "route"}, MIDDLEWARE=middleware):
+        get = django_client()
+        statuses = [get(each).status_code for each in ("/de/a", "/fr/b", "/de/a", "/it/free", "/es/free")]
+    translation.deactivate()
+    assert statuses == [200, 200, 429, 200, 200]
+
+
+def test_warnings():
     for proxies, found in [({}, ["tidegate.W004"]), ({"trusted_proxies": []}, [])]:
         options = {"limiter": "1/s", **proxies}
         with override_settings(TIDEGATE=options, MIDDLEWARE=[MIDDLEWARE], USE_X_FORWARDED_HOST=True):
