@@ -383,7 +383,7 @@ def test_mistakes_in_a_policy(load, text, message):
     "text",
     [
         POLICY,
-        'name = "shop"\n[[rule]]\nname = "a"\nlimit = { algorithm = "concurrent", limit = 2 }',
+        'name = "shop"\n[[rule]]\nname = "a"\nlimit = { algorithm = "concurrent", count = 2 }',
         'name = "shop"\n[[rule]]\nname = "a"\nlimit = "1/s"\ncount_statuses = [401]',
     ],
 )
