@@ -75,8 +75,6 @@ def test_usage_ends_at_the_true_total_with_every_slot_free():
         comes_to(207, 1)
         victim = worker.process_of(150)
         eventually(lambda: usage()["slots"]["resets_in"] > 599.7)
-        if (waiting_in := Path(f"/proc/{victim}/wchan")).exists():  # A kill inside `renew` can strand the lease.
-            eventually(lambda: "nanosleep" in waiting_in.read_text())
         os.kill(victim, KILL)
         eventually(lambda: worker.ended(150) and worker.ended(7) == 2, 60)
         assert "WorkerLostError" in worker.log

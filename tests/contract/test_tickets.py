@@ -1,7 +1,10 @@
 """Work that outlives its request: tickets, and `charge`."""
 
 import asyncio
+import contextlib
+import itertools
 import json
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
@@ -11,10 +14,12 @@ import pytest
 
 from tidegate import Concurrent, FixedWindow, Limiter, open_store
 from tidegate._core.clock import steady_now
+from tidegate._limiter.outages.errands import Errands
 from tidegate._limiter.renewal import RENEWER
+from tidegate.stores import Outage
 
 from tests.support.limiters import each_algorithm
-from tests.support.servers import run_python
+from tests.support.servers import eventually, run_python
 
 JOBS = {"credits": FixedWindow("1000/month"), "jobs": Concurrent(2, lease=60)}
 
@@ -155,6 +160,109 @@ def test_racing_workers_settle_once_renew_all_and_release_once(store):
         assert sum(threads.map(limiter.settle, [ticket] * 12, [{"credits": 40}] * 12)) == 1
         list(threads.map(lambda use: use(ticket), [limiter.renew, limiter.release] * 6))
     assert used(limiter) == [140, 1]
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def cut_off(store, moment):
+    """From that moment on, this thread reaches the store no more. There is one before each visit, and one after."""
+    moments, thread, deaths = itertools.count(), threading.get_ident(), []
+    execute, update_blob = store.execute, store.update_blob
+
+    def pass_a_moment():
+        if threading.get_ident() == thread and next(moments) >= moment:
+            deaths.append(moment)
+            raise Killed
+
+    async def dying_execute(*arguments):
+        pass_a_moment()
+        results = await execute(*arguments)
+        pass_a_moment()
+        return results
+
+    def dying_update(*arguments, **options):
+        pass_a_moment()
+        update_blob(*arguments, **options)
+        pass_a_moment()
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
+        patch.setattr(store, "execute", dying_execute)
+        patch.setattr(store, "update_blob", dying_update)
+        yield deaths
+
+
+def check_every_death(store, clock, begin, cost):
+    """Another job's charges are beside the ticket's, so anything done twice would take from those."""
+
+    def work(worker, ticket):
+        worker.renew(ticket)
+        worker.renew(ticket)
+        worker.settle(ticket, {"credits": cost, "burst": cost})
+        worker.release(ticket)
+
+    limits = JOBS | {"burst": "5000/hour", "disks": Concurrent(2, lease=90)}
+    for moment in itertools.count():
+        name = uuid.uuid4().hex
+        api, worker = (Limiter(limits, store=store, name=name, clock=clock) for _ in range(2))
+        ticket, other = begin(api), start(api, 500)
+        if clock:
+            clock.advance(1)
+        with cut_off(store, moment) as deaths:
+            work(worker, ticket)
+        work(api, ticket)
+        assert used(api) == [500 + cost, 1, 1 + cost, 1], moment
+        api.release(other)
+        assert used(api) == [500 + cost, 0, 1 + cost, 0], moment
+        if not deaths:
+            assert moment >= 14
+            return
+
+
+@pytest.mark.parametrize(("cost", "is_manual"), [(30, True), (170, False)])
+def test_a_worker_may_die_at_any_visit(store, clock, cost, is_manual):
+    check_every_death(store, clock if is_manual else None, start, cost)
+
+
+@pytest.mark.not_on("shm")  # Its hits make no visit that could fail.
+def test_a_worker_may_die_at_any_visit_with_a_ticket_from_an_outage(shared_url, clock):
+    store = open_store(shared_url)
+    errands = store.shared_instance(Errands)
+
+    async def fail(runtime, command):
+        raise Outage("it is down")
+
+    def begin(api):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(store, "execute", fail)
+            decision = api.hit("ann", {"credits": 100})
+        ticket = api.detach(decision)
+        assert decision.degraded
+        eventually(lambda: errands.carry_back() or not errands.deferred)
+        return ticket
+
+    check_every_death(store, clock, begin, 30)
+    store.close()
+
+
+def test_as_many_limits_as_there_can_be(make):
+    limiter = make({f"limit {number}": "100/day" for number in range(64)})
+    ticket = limiter.detach(limiter.hit("ann", 10))
+    assert limiter.settle(ticket, 3) and not limiter.settle(ticket, 50)
+    assert used(limiter) == [3] * 64
+
+
+@pytest.mark.server
+@pytest.mark.xdist_group("cluster")
+def test_a_cluster_keeps_each_mark_with_its_charge(cluster_url):
+    limiter = Limiter(JOBS, store=cluster_url.replace("one_slot=true", "timeout=20"), name=uuid.uuid4().hex)
+    for key in ("ann", "é" * 300, ("a", 1)):
+        ticket = limiter.detach(limiter.hit(key, {"credits": 100}))
+        assert limiter.renew(ticket) and limiter.settle(ticket, {"credits": 30})
+        limiter.release(ticket)
+        assert used(limiter, key) == [30, 0]
 
 
 def test_units_from_prefetch(shared_url):

@@ -14,12 +14,12 @@ from fastapi.testclient import TestClient
 from tidegate import Concurrent, FixedWindow, Limiter, StoreError, open_store
 from tidegate._http.request_limiter import void_decision
 from tidegate._limiter.outages.errands import Errands
-from tidegate._stores import memory
 from tidegate.web import enforce_async
 from tidegate.web.fastapi import RateLimit, install
 
 from tests.support import servers
 from tests.support.servers import eventually
+from tests.support.stores import MEMORY
 
 JOBS = {"credits": FixedWindow("1000/year", anchor="first"), "jobs": Concurrent(2, lease=600)}
 
@@ -80,21 +80,30 @@ def test_only_a_charge_can_be_detached():
             limiter.detach(decision)
 
 
-def test_a_full_table_never_settles_twice():
-    limiter = Limiter("1000/day", store="memory://?max_keys=1")
-    ticket = limiter.detach(limiter.hit("", 100))
-    assert limiter.settle(ticket, 150)
-    with pytest.raises(StoreError, match="full"):
-        limiter.settle(ticket, 150)
-    assert used(limiter) == [150]
+def test_a_full_table_never_settles_twice(memory):
+    limiter = Limiter("1000/day", store=memory(3))
+    first, second, third = (limiter.detach(limiter.hit("", 100)) for _ in range(3))
+    assert limiter.settle(first, 150) and limiter.settle(second, 150) and not limiter.settle(first, 150)
+    for _ in range(2):
+        with pytest.raises(StoreError, match="full"):
+            limiter.settle(third, 150)
+    assert used(limiter) == [400]
 
 
-def test_notes_in_memory_expire(monkeypatch):
-    limiter, now = Limiter(Concurrent(1, lease=1)), memory.wall_now()
-    for number in range(1000):
-        monkeypatch.setattr(memory, "wall_now", lambda number=number: now + number * 10**7)
+def test_marks_in_memory_expire(clock):
+    limiter = Limiter(Concurrent(1, lease=1), store=(store := MEMORY["python"]()), clock=clock)
+    for _ in range(1000):
+        clock.advance(10)
         limiter.release(limiter.detach(limiter.hit()))
-    assert len(limiter._backend.store._blobs) < 300
+    assert len(store._cells) < 300
+
+
+def test_marks_that_find_no_room_leave_nothing():
+    limiter = Limiter("1000/day", store=(store := MEMORY["python"](1)))
+    for _ in range(20):
+        with pytest.raises(StoreError, match="full"):
+            limiter.settle(limiter.detach(limiter.hit()), 0)
+    assert len(store._overflow) == 1
 
 
 def test_detaching_waits_for_a_renewal(sqlite_url, monkeypatch):
@@ -149,10 +158,8 @@ def test_all_that_a_ticket_leaves_in_redis_expires(server):
     ticket = start(limiter)
     assert limiter.renew(ticket) and limiter.settle(ticket, 0)
     limiter.release(ticket)
-    days = sorted(
-        server("TTL", key) / 86_400 for pattern in ("*ticket*", "*settled*") for key in server("KEYS", pattern)
-    )
-    assert days == pytest.approx([660 / 86_400, 365], rel=0.1)
+    days = sorted(server("TTL", key) / 86_400 for key in server("KEYS", "*ticket*"))
+    assert days == pytest.approx([660 / 86_400, 373], rel=0.1)
 
 
 @pytest.fixture(params=["server", "postgres"], ids=["redis", "postgres"])
@@ -239,13 +246,14 @@ def test_tickets_from_an_outage(weather, worker_is_first):
 
 
 @pytest.mark.server
-@pytest.mark.parametrize("lost", range(3))
+@pytest.mark.parametrize("lost", range(2))
 @pytest.mark.parametrize("on_error", ["local", "raise"])
 def test_a_lost_reply_at_any_step_settles_once(server, on_error, lost):
     with servers.Relay(server.port) as relay:
         worker = Limiter(JOBS, store=(store := open_store(relay.url)), name="n", on_error=on_error)
         api = Limiter(JOBS, store=f"{server.url}?timeout=20", name="n")
         api.settle(start(api), {"credits": 500})
+        eventually(lambda: used(worker))  # It is connected, so the reply that is lost is the visit's own.
         ticket, execute, visits = start(api), store.execute, iter(range(3))
 
         async def losing(runtime, command):
@@ -258,7 +266,7 @@ def test_a_lost_reply_at_any_step_settles_once(server, on_error, lost):
         store.execute = losing
         with contextlib.suppress(StoreError):
             worker.settle(ticket, {"credits": 30})
-        assert api.settle(ticket, {"credits": 30}) is False or not lost
+        assert api.settle(ticket, {"credits": 30}) is (on_error == "raise" and lost == 0)
         ends_with([530, 2], api, worker)
         store.close()
 

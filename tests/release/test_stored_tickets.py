@@ -4,9 +4,7 @@
 """
 
 import shutil
-import sqlite3
 import sys
-from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
@@ -37,8 +35,6 @@ def write(folder):
     clock.advance(1)
     limiter.renew(tickets[1])
     store.close()
-    with closing(sqlite3.connect(folder / "tickets.db", isolation_level=None)) as database:
-        database.execute("UPDATE cells SET idle = ?", [2**53])  # The notes expire by the real clock.
     (folder / "tickets.txt").write_text("".join(f"{ticket}\n" for ticket in tickets))
 
 

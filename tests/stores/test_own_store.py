@@ -4,6 +4,7 @@ import asyncio
 import runpy
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -46,6 +47,20 @@ def test_it_gets_outages_prefetch_and_async(memcached):
     assert asyncio.run(limiter.hit_async("other")).degraded
     memcached.start()
     eventually(lambda: not limiter.hit("other").degraded)
+
+
+@pytest.mark.server
+def test_tickets_count_once_on_a_store_of_single_keys(memcached):
+    credits, jobs = (
+        Limiter(each, store=f"{memcached.url}?timeout=20", name="n") for each in ("900/day", Concurrent(2))
+    )
+    ticket, _ = (credits.detach(credits.hit("", 100)) for _ in range(2))
+    lease, _ = (jobs.detach(jobs.hit()) for _ in range(2))
+    with ThreadPoolExecutor(4) as threads:
+        assert sum(threads.map(credits.settle, [ticket] * 8, [30] * 8)) == 1
+        assert all(threads.map(jobs.renew, [lease] * 8))
+        list(threads.map(lambda use: use(lease), [jobs.renew, jobs.release] * 4))
+    assert (credits.peek().remaining, jobs.peek().remaining, jobs.renew(lease)) == (770, 1, False)
 
 
 def in_a_dict():

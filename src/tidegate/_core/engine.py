@@ -13,6 +13,7 @@ from .kernels import bucket, ledger
 from .keys import Canonical
 from .limits import Limit
 from .messages import (
+    AMEND,
     BLOCK,
     DONE,
     HIT,
@@ -72,6 +73,8 @@ def visit(cells: Cells, operation: int, calls: Sequence[Call], now: int) -> list
     if not charging and operation != PEEK:
         if operation == TAKE:
             return _take(cells, calls, now)
+        if operation == AMEND:
+            return _amend(cells, calls, now)
         return [_CHANGES[operation](cells, call, now) for call in calls]
     if len(calls) == 1:
         return [decide(cells, calls[0], now, charging)]
@@ -192,6 +195,27 @@ def _renew(cells: Cells, call: Call, now: int) -> Result:
     stamp = _charge(cells, call, now, own=cell).stamp
     _refund(limit, cell, call.cost, receipt, now)
     return Result(stamp=stamp, generation=receipt.generation)
+
+
+def _amend(cells: Cells, calls: Sequence[Call], now: int) -> list[Result]:
+    """A mark's cell has no state. While it is blocked, its `at` is the highest stamp that has passed through it.
+
+    A mark whose receipt is `CLOSED` has the other calls settled, and any other has them renewed. That is at the cell's
+    stamp if it has one, and not at all if it is closed. The mark's result has the stamp that it had before.
+    """
+    mark, *changes = calls
+    cell = cells.claim(mark.limit, mark.key, now)
+    if cell.is_overflow:
+        return [NOT_RECORDED] * len(calls)
+    stamp = cell.at if now < cell.blocked_until else 0
+    cell.blocked_until = now + mark.duration
+    change = _settle if mark.receipt.stamp == NEVER else _renew
+    results = [Result(stamp=stamp)]
+    for call in changes:
+        receipt = call.receipt.replace(stamp=stamp or call.receipt.stamp)
+        results.append(DONE if stamp == NEVER else change(cells, call.replace(receipt=receipt), now))
+    cell.at = max(result.stamp for result in [mark.receipt, *results])
+    return results
 
 
 def _block(cells: Cells, call: Call, now: int) -> Result:

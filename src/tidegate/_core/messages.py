@@ -15,7 +15,8 @@ from .numbers import NEVER
 
 HIT, PEEK, SETTLE, RENEW, BLOCK, RESET, UNBLOCK = range(7)
 TAKE = 7  # A HIT that also takes spare units. Only prefetch sends it, and only to stores with no fast path.
-CHANGES = frozenset({SETTLE, RENEW, BLOCK, RESET, UNBLOCK})  # The others are decisions.
+AMEND = 8  # A SETTLE or a RENEW that is harmless twice. Its first call is a mark: see `_amend` in engine.py.
+CHANGES = frozenset({SETTLE, RENEW, BLOCK, RESET, UNBLOCK, AMEND})  # The others are decisions.
 
 CellName: TypeAlias = tuple[bytes, Canonical]  # A limit's scope, and a key.
 
@@ -95,6 +96,7 @@ Results: TypeAlias = Sequence[Result]
 
 NO_RECEIPT = DONE = Result()
 NOT_RECORDED = Result(degraded=True)
+CLOSED = Result(stamp=NEVER, generation=1)  # The receipt of a mark under which nothing more is done.
 
 
 class Call(_Message):
@@ -117,7 +119,7 @@ class Call(_Message):
         self.cost = cost  # The units to charge. Only SETTLE takes a negative number, which is a refund.
         self.receipt = receipt  # For the charge that SETTLE or RENEW acts on.
         self.max_delay = max_delay  # HIT refuses a leaky bucket's slot that is further off.
-        self.duration = duration  # Of a BLOCK.
+        self.duration = duration  # Of a BLOCK, or of a mark.
 
     @property
     def cell(self) -> CellName:

@@ -1,13 +1,11 @@
 """Tickets: a reservation as text, which any process can settle, renew or release. FORMATS.md has the formats.
 
-A ticket has each limit whole, since the limiter that reads it may have other numbers. What has been done with it so far
-is kept in the store.
+A ticket has each limit whole, since the limiter that reads it may have other numbers. What has been done with it is in
+*marks*: one for its rates, and one for each lease. An AMEND changes a mark and its charges in one visit, so a worker
+may die at any moment, and any process may repeat what it was doing.
 
-Whoever settles or releases first *closes* that part of the ticket under a random token, and only then changes the
-limits. So each is done at most once, and a caller whose reply was lost can find out that it was the first.
-
-A renewal moves a lease, and a charge that was made in an outage has no place in the store until it is carried back.
-Whoever learns the new place writes it in the part's *note* or, if that is closed by then, gives the charge back.
+A charge that was made in an outage has no receipt until it is carried back. Its process then writes that in a *note*
+or, if a worker has already written there that it went on without one, gives the charge back.
 """
 
 import base64
@@ -22,19 +20,19 @@ from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 from .._core import algorithms
-from .._core.algorithms import SlidingLog
+from .._core.algorithms import TokenBucket
 from .._core.clock import wall_now
 from .._core.errors import StoreError
 from .._core.keys import Canonical, canonical, original
-from .._core.limits import Limit, LimitSet, check_name, limiter_scope, scope_of
-from .._core.messages import HIT, PEEK, RENEW, SETTLE, Call, Command, Result, Results
-from .._core.numbers import DAY, MAX_COUNT, SECOND, quote, whole
-from .._core.rate import MAX_PERIOD, Rate
+from .._core.limits import MAX_LIMITS, Limit, LimitSet, check_name, limiter_scope, scope_of
+from .._core.messages import AMEND, CLOSED, DONE, PEEK, RENEW, SETTLE, Call, Command, Result, Results
+from .._core.numbers import DAY, NEVER, SECOND, quote, whole
+from .._core.rate import Rate
 from .._runtime.log import log
 from .._runtime.loops import Flow
 from .._runtime.runtime import BLOCKING, Runtime, run_sync
 from .._stores import Outage
-from .._stores.base import Blob, ReplyLost
+from .._stores.base import Blob
 from .._stores.shared import LONGEST_WAIT, tries
 from .backend import Backend
 from .outages.errands import Errands
@@ -42,11 +40,14 @@ from .reservation import Reservation, final_costs
 
 _VERSION = "tg1"
 _GOOD_FOR = 7 * DAY  # Beyond the longest period of its limits.
-_MARGIN = DAY  # By which the record of a settlement outlasts the ticket, since the machines' clocks may differ.
+_MARGIN = DAY  # By which the mark of its rates outlasts it, since the machines' clocks may differ.
+_LEASE_MARGIN = 60 * SECOND  # By which a mark outlasts its lease.
+_RIVAL_WAIT = 0.25  # Seconds.
+_MARK = TokenBucket("1/s")  # Nothing is charged to it.
 
 
 class Receipt(NamedTuple):
-    """Where the store has a charge, and how much of it. For one that was made in an outage, it has none at first."""
+    """Where the store has a charge, and how much of it. All are 0 for one that was made in an outage."""
 
     stamp: int = 0
     generation: int = 0
@@ -67,7 +68,8 @@ class Item(NamedTuple):
 class Ticket(NamedTuple):
     owner: str
     id: str
-    until: int  # The second from which it cannot be settled; 0 if it had been already.
+    until: int  # The second from which it cannot be settled.
+    is_settled: bool  # Before it was detached.
     is_cost_by_name: bool
     items: list[Item]
 
@@ -85,8 +87,8 @@ def read(text: str) -> Ticket:
     if version != _VERSION:
         raise ValueError(f"the ticket has the format {quote(version)}, and this tidegate knows only {_VERSION!r}")
     try:
-        owner, id, until, is_cost_by_name, items = json.loads(base64.urlsafe_b64decode(data + "=="))
-        return Ticket(owner, id + "", whole(until, "its date"), is_cost_by_name, [_item(*each) for each in items])
+        owner, id, until, is_settled, by_name, items = json.loads(base64.urlsafe_b64decode(data + "=="))
+        return Ticket(owner, id + "", whole(until, "its date"), is_settled, by_name, [_item(*each) for each in items])
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise ValueError(f"the ticket is malformed: {error}") from None
 
@@ -119,12 +121,6 @@ def _anchor(time: str, zone: str | None) -> datetime:
     return local.replace(fold=local.utcoffset() != fixed.utcoffset())
 
 
-class _Note(NamedTuple):
-    receipts: list[Receipt]
-    closed_by: int = 0
-    renewing_until: int = 0
-
-
 def detach(backend: Backend, reservation: Reservation) -> str:
     """It makes no visit. It only waits for a renewal that is under way, whose receipts the ticket needs."""
 
@@ -133,11 +129,12 @@ def detach(backend: Backend, reservation: Reservation) -> str:
         for each in charges:
             name, earlier = each.limit.name, reservation.earlier.get(each.limit.name, 0)
             items.append(Item(name, each.limit.algorithm, each.key, each.cost, earlier, _receipt(each)))
-        life = min(max([each.limit.period for each in charges], default=0) + _GOOD_FOR, MAX_PERIOD - 2 * _MARGIN)
-        until = 0 if is_settled else (_now(backend) + life) // SECOND
-        text = write(Ticket(_owner(backend), os.urandom(9).hex(), until, reservation.is_cost_by_name, items))
-        for leased in {charge.limit.leased for charge in charges if charge.receipt.from_fallback}:
-            Detached(backend, text).place_later([each for each in charges if each.limit.leased == leased])
+        until = (_now(backend) + max([each.limit.period for each in charges], default=0) + _GOOD_FOR) // SECOND
+        id = os.urandom(9).hex()
+        text = write(Ticket(_owner(backend), id, until, is_settled, reservation.is_cost_by_name, items))
+        for number, charge in enumerate(charges):
+            if charge.receipt.from_fallback:
+                Detached(backend, text).note_later(number, charge)
         return text
 
     for _ in tries(max(backend.store.timeout, LONGEST_WAIT)):
@@ -160,15 +157,8 @@ def _receipt(charge: Call) -> Receipt:
     return Receipt() if result.from_fallback else Receipt(result.stamp, result.generation, charge.cost)
 
 
-def _at(charges: list[Call], receipts: list[Receipt]) -> list[Call]:
-    return [
-        Call(charge.limit, charge.key, cost, Result(stamp=stamp, generation=generation))
-        for charge, (stamp, generation, cost) in zip(charges, receipts, strict=True)
-    ]
-
-
 class Detached:
-    """One use of a ticket. The private methods block."""
+    """One use of a ticket. Its items go by number. The private methods block."""
 
     def __init__(self, backend: Backend, text: str) -> None:
         self._backend, self._errands = backend, backend.store.shared_instance(Errands)
@@ -178,149 +168,134 @@ class Detached:
                 f"this ticket is from the limiter {quote(ticket.owner)}, and not {quote(_owner(backend))}; "
                 "use one with the same name and store, which must be a shared one if it is in another process"
             )
-        self._token = MAX_COUNT - int.from_bytes(os.urandom(4))
-        self._has_written = False
-        self._rates: list[Call] = []
-        self._leases: list[Call] = []
-        self._cost_of = {item.name: item.cost for item in ticket.items}
-        for name, algorithm, key, _, _, (stamp, generation, cost) in ticket.items:
-            limit = Limit(scope_of(backend.family.state_name, name, algorithm), name, algorithm)
-            charge = Call(limit, key, cost, Result(stamp=stamp, generation=generation))
-            (self._leases if limit.leased else self._rates).append(charge)
+        self._name = name = backend.family.state_name
+        self._limits = [
+            Limit(scope_of(name, each.name, each.algorithm), each.name, each.algorithm) for each in ticket.items
+        ]
+        self._rates = [number for number, limit in enumerate(self._limits) if not limit.leased]
+        self._leases = [number for number, limit in enumerate(self._limits) if limit.leased]
+        self._life = max(0, ticket.until * SECOND - _now(backend)) + _MARGIN
 
     def settle(self, runtime: Runtime, costs: object) -> Flow[bool]:
-        limits, own = LimitSet(charge.limit for charge in self._rates + self._leases), self._backend.limits
+        limits, own, items = LimitSet(self._limits), self._backend.limits, self._ticket.items
         limits.lifted = (*[limit.name for limit in own], *own.lifted)
-        earlier = {item.name: item.earlier for item in self._ticket.items}
-        cost_of = final_costs(limits, costs, self._ticket.is_cost_by_name, earlier)
-        return self._run(runtime, "settle", partial(self._settle, self._cost_of | cost_of), True)
+        cost_of = final_costs(limits, costs, self._ticket.is_cost_by_name, {item.name: item.earlier for item in items})
+        return self._run(
+            runtime, "settle", partial(self._settle, [cost_of.get(item.name, item.cost) for item in items])
+        )
 
     def release(self, runtime: Runtime) -> Flow[bool]:
-        return self._run(runtime, "release", self._release, True)
+        return self._run(runtime, "release", self._release)
 
     def renew(self, runtime: Runtime) -> Flow[bool]:
-        return self._run(runtime, "renew", self._renew, False)
+        return self._run(runtime, "renew", self._renew)
 
-    def _run(self, runtime: Runtime, action: str, step: Callable[[], bool], if_deferred: bool) -> Flow[bool]:
+    def note_later(self, number: int, charge: Call) -> None:
+        """Once the store has that charge."""
+        in_store = cache(lambda: self._errands.in_store(charge, self._backend.clock))
+
+        def note() -> None:
+            placed = in_store()
+            if self._noted(number, _receipt(placed)) != _receipt(placed) and placed.cost:
+                with suppress(Outage):  # A repeat could refund another's charge.
+                    self._visit(SETTLE, [placed.replace(cost=-placed.cost)])
+
+        self._errands.defer((self._ticket.id, number), note)
+
+    def _run(self, runtime: Runtime, action: str, step: Callable[[], bool]) -> Flow[bool]:
         def run() -> bool:
-            name, must_raise = (self._ticket.id, action), self._backend.family.on_error == "raise"
-            if action == "settle" and name in self._errands.deferred:
+            if action == "settle" and (self._ticket.id, action) in self._errands.deferred:
                 return False
             try:
                 return step()
             except Outage:
-                if self._has_written or not must_raise:  # A repeat would find the part closed, and do nothing.
-                    self._errands.defer(name, step)
-                if must_raise:
+                if self._backend.family.on_error == "raise":
                     raise
-                return if_deferred
+                self._errands.defer((self._ticket.id, action), step)
+                return action != "renew"
 
         return runtime.shield(self._backend.blocks.run(runtime, run))
 
-    def _settle(self, cost_of: dict[str, int]) -> bool:
+    def _settle(self, costs: Sequence[int]) -> bool:
+        if self._ticket.is_settled:
+            return False
         if _now(self._backend) // SECOND >= self._ticket.until:
-            if self._ticket.until:
-                log().warning("a ticket of %r has expired, so it was not settled", self._ticket.owner)
+            log().warning("a ticket of %r has expired, so it was not settled", self._ticket.owner)
             return False
-        is_in_place = all(charge.cost == self._cost_of[charge.limit.name] for charge in self._rates)
-        if (charges := self._close_by_mark() if is_in_place else self._close(self._rates)) is None:
-            return False
-        with suppress(ReplyLost):
-            self._visit(SETTLE, [each.replace(cost=cost_of[each.limit.name] - each.cost) for each in charges])
-        return True
+        charges = [self._charge(number, is_closing=True) for number in self._rates]
+        corrections = [
+            each.replace(cost=costs[number] - each.cost) for number, each in zip(self._rates, charges, strict=True)
+        ]
+        mark = self._mark("rates", charges[0].key if charges else "", self._life, CLOSED)
+        if self._backend.family.on_error == "raise":  # Or a silent store could still make a settlement that had failed.
+            self._visit(PEEK, [mark])
+        if len(corrections) == MAX_LIMITS:  # The mark would be one call too many.
+            last = corrections.pop()
+            self._amend(self._mark("last", last.key, self._life, CLOSED), last)
+        return self._amend(mark, *corrections)[0].stamp < NEVER
 
     def _release(self) -> bool:
-        self._give_back((self._leases and self._close(self._leases)) or [])
+        for number in self._leases:  # One at a time, since each has its own stamp.
+            mark, lease = self._lease(number, CLOSED)
+            self._amend(mark, lease.replace(cost=-lease.cost))
         return True
 
     def _renew(self) -> bool:
-        """One caller at a time, or a job that was delivered twice would find its leases gone."""
+        receipts = [self._amend(*self._lease(number, DONE))[1] for number in self._leases]
+        return all(receipt.generation for receipt in receipts)
 
-        def take_turn(note: _Note, now: int) -> _Note | None:
-            return None if now < note.renewing_until else note._replace(renewing_until=now + SECOND)
+    def _lease(self, number: int, mark_receipt: Result) -> tuple[Call, Call]:
+        """Its mark, and its charge."""
+        lease = self._charge(number, is_closing=mark_receipt is CLOSED)
+        return self._mark(str(number), lease.key, lease.limit.period + _LEASE_MARGIN, mark_receipt), lease
 
-        if not self._leases:
-            return True
-        for _ in tries(LONGEST_WAIT):
-            note, has_turn = self._update(self._leases, take_turn)
-            if has_turn or note.closed_by:
+    def _mark(self, part: str, key: Canonical, life: int, receipt: Result) -> Call:
+        """It has the key of its charge, so that a cluster keeps the two together."""
+        scope = limiter_scope(self._name) + f"~ticket:{self._ticket.id}-{part}".encode()
+        return Call(Limit(scope, "", _MARK), key, receipt=receipt, duration=life)
+
+    def _charge(self, number: int, is_closing: bool) -> Call:
+        """As the store first had it."""
+        item = self._ticket.items[number]
+        stamp, generation, cost = item.receipt
+        if cost != item.cost:
+            stamp, generation, cost = self._noted(number, Receipt() if is_closing else None)
+        return Call(self._limits[number], item.key, cost, Result(stamp=stamp, generation=generation))
+
+    def _noted(self, number: int, offer: Receipt | None) -> Receipt:
+        """The first offer that anyone has made. Asking keeps the note, since a lease may be renewed for ever."""
+        notes = []
+
+        def first_offer(data: bytes | None, now: int) -> Blob | None:
+            notes.append(note := Receipt(*json.loads(data)) if data else offer)
+            return note and Blob(json.dumps(note).encode(), (self._life + self._limits[number].period) / SECOND)
+
+        self._backend.store.update_blob(f"ticket:{self._name}:{self._ticket.id}:{number}", first_offer, durable=True)
+        return notes[-1] or Receipt()
+
+    def _amend(self, mark: Call, *changes: Call) -> Results:
+        if changes and not self._backend.store.capabilities.multi_key:
+            return self._amend_in_steps(mark, *changes)
+        results = self._visit(AMEND, [mark, *changes])
+        if results[0].degraded:
+            raise StoreError(f"{self._backend.store!r} is full, and cannot record the use of a ticket; enlarge it")
+        return results
+
+    def _amend_in_steps(self, mark: Call, change: Call) -> Results:
+        """For a store that changes one key at a time. A worker that dies in between loses the change."""
+        for _ in tries(_RIVAL_WAIT):  # Another worker may be between its renewal and its mark.
+            (marked,) = self._amend(mark)
+            call = change.replace(receipt=change.receipt.replace(stamp=marked.stamp or change.receipt.stamp))
+            if marked.stamp == NEVER:
                 break
-        if not has_turn:
-            return False
-        leases = _at(self._leases, note.receipts)
-        receipts = [self._visit(RENEW, [lease]) for lease in leases]
-        moved = [
-            lease.replace(receipt=each[0]) if each and each[0].generation else lease
-            for lease, each in zip(leases, receipts, strict=True)
-        ]
-        is_held = all(new is not old for new, old in zip(moved, leases, strict=True))
-        with suppress(Outage):
-            if not any(lease.receipt.from_fallback for lease in moved):
-                return self._place(moved) and is_held
-        self.place_later(moved)
-        return is_held
-
-    def place_later(self, charges: list[Call]) -> None:
-        """Once the store has them."""
-        in_store = cache(lambda: self._errands.in_store(charges, self._backend.clock))
-        self._errands.defer((self._ticket.id, charges[0]), lambda: self._place(in_store()))
-
-    def _place(self, charges: list[Call]) -> bool:
-        """False if the part has been closed. Stamps only rise, so that a repeat does no harm."""
-        new = list(map(_receipt, charges))
-        note, _ = self._update(charges, lambda note, _: _Note(max(note.receipts, new)))
-        if note.closed_by:
-            self._give_back([each for each, old in zip(charges, note.receipts, strict=True) if _receipt(each) > old])
-        return not note.closed_by
-
-    def _close(self, charges: list[Call]) -> list[Call] | None:
-        """The charges as the store has them, or None if another caller was first."""
-        note, _ = self._update(charges, lambda note, _: note._replace(closed_by=self._token))
-        return _at(charges, note.receipts) if note.closed_by in (0, self._token) else None
-
-    def _close_by_mark(self) -> list[Call] | None:
-        """Most settlements need no note but only a cell, which is far smaller. It has room for one token."""
-        backend = self._backend
-        length = min(self._ticket.until * SECOND - _now(backend) + _MARGIN, MAX_PERIOD)
-        scope = limiter_scope(backend.family.state_name) + b"~settled"
-        mark = Call(Limit(scope, "", SlidingLog(Rate(MAX_COUNT, length / SECOND))), self._ticket.id, self._token)
-        # Looking first keeps a silent store from closing the ticket later, when this process may be gone.
-        for operation in (PEEK, HIT):
-            self._has_written |= operation == HIT
-            (result,) = run_sync(backend.store.execute(BLOCKING, Command(operation, [mark], backend.clock)))
-            if result.wait and result.degraded and result.used != self._token:
-                raise StoreError(f"{backend.store!r} is full, and cannot tell if the ticket was settled; enlarge it")
-            if result.wait:
-                break
-        return self._rates if result.used == self._token else None
-
-    def _update(self, charges: list[Call], change: Callable[[_Note, int], _Note | None]) -> tuple[_Note, bool]:
-        """The note of those charges as it was, and whether it has been changed. A closed one never is."""
-        is_leased, seen = charges[0].limit.leased, []
-        own = self._leases if is_leased else self._rates
-        life = max(each.limit.period for each in own) + 60 * SECOND
-        life = life if is_leased else max(life, self._ticket.until * SECOND - _now(self._backend) + _MARGIN)
-
-        def update(data: bytes | None, now: int) -> Blob | None:
-            receipts, *rest = json.loads(data) if data else [map(_receipt, own)]
-            note = _Note(list(map(Receipt._make, receipts)), *rest)
-            new = None if note.closed_by else change(note, now)
-            seen.append((note, new is not None))
-            self._has_written |= new is not None
-            return None if new is None else Blob(json.dumps(new).encode(), life / SECOND)
-
-        name = f"ticket:{self._backend.family.state_name}:{self._ticket.id}:{'leases' if is_leased else 'rates'}"
-        try:
-            self._backend.store.update_blob(name, update, durable=not is_leased)
-        except Outage:  # Only a decision can show that the store is down, after which calls no longer wait for it.
-            self._visit(PEEK, [own[0].replace(cost=1)])
-            raise
-        return seen[-1]
-
-    def _give_back(self, charges: list[Call]) -> None:
-        for charge in charges:  # One at a time, since a lease and its top-up are in one cell.
-            with suppress(Outage if charge.limit.leased else ReplyLost):  # A release is kept under every `on_error`.
-                self._visit(SETTLE, [charge.replace(cost=-charge.cost)])
+            if mark.receipt is CLOSED:
+                return marked, *self._visit(SETTLE, [call])
+            (moved,) = run_sync(self._backend.store.execute(BLOCKING, Command(RENEW, [call], self._backend.clock)))
+            if moved.generation:
+                if self._amend(mark.replace(receipt=moved))[0].stamp < NEVER:
+                    return marked, moved
+                self._visit(SETTLE, [call.replace(cost=-call.cost, receipt=moved)])  # It was released meanwhile.
+        return marked, DONE
 
     def _visit(self, operation: int, calls: Sequence[Call]) -> Results:
-        return run_sync(self._backend.visit(BLOCKING, operation, [call for call in calls if call.cost]))
+        return run_sync(self._backend.visit(BLOCKING, operation, calls))

@@ -239,10 +239,33 @@ COLD void change(Visit *visit, int operation, Row *row)
     }
 }
 
+COLD void amend(Visit *visit)
+{
+    Row *mark = visit->rows;
+    find(visit, mark);
+    mark->degraded = !claim(visit, mark) || is_overflow(mark->cell);
+    if (mark->degraded)
+        return;
+    Cell *cell = edit(visit, mark);
+    int64_t stamp = visit->now < cell->blocked_until ? cell->at : 0;
+    cell->blocked_until = visit->now + mark->duration;
+    cell->at = most(stamp, mark->stamp);
+    for (Row *row = mark + 1; row < mark + visit->count; row++) {
+        find(visit, row);
+        row->stamp = stamp ? stamp : row->stamp;
+        change(visit, stamp == NEVER ? AMEND : mark->stamp == NEVER ? SETTLE : RENEW, row); /* AMEND only clears it. */
+        cell->at = most(cell->at, row->stamp);
+    }
+    mark->stamp = stamp;
+    mark->generation = 0;
+}
+
 /* Each row's cell must be NULL, or its key's own. */
 INLINE void engine_visit(Visit *visit, int operation)
 {
-    if (RARELY(operation > PEEK)) {
+    if (RARELY(operation == AMEND)) {
+        amend(visit);
+    } else if (RARELY(operation > PEEK)) {
         for (int i = 0; i < visit->count; i++) {
             find(visit, &visit->rows[i]);
             change(visit, operation, &visit->rows[i]);

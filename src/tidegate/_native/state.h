@@ -14,7 +14,7 @@
 #define NEVER (INT64_C(1) << 53)
 #define MAX_LIMITS 64
 enum { BUCKET, LEDGER, WEIGHTED };
-enum { HIT, PEEK, SETTLE, RENEW, BLOCK, RESET, UNBLOCK };
+enum { HIT, PEEK, SETTLE, RENEW, BLOCK, RESET, UNBLOCK, AMEND = 8 };
 enum { SHORT_OF_CELLS = 1, SHORT_OF_ENTRIES = 2 }; /* As in _stores/memory.py. */
 
 #define INLINE static inline __attribute__((always_inline))

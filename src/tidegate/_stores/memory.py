@@ -158,6 +158,8 @@ class _PythonStore(_MemoryStore):
             if not self._has_overflowed:
                 self._has_overflowed = self._must_warn = True
             if overflow is BLANK:
+                if self._overflow and not next(reversed(self._overflow.values())).expires:
+                    self._overflow.popitem()  # It was for a ticket's mark, and each of those has a scope of its own.
                 overflow = self._overflow[_overflow_address(address)] = Cell()
                 overflow.inexact_until = NEVER
             return overflow

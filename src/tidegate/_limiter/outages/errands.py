@@ -172,18 +172,16 @@ class Errands(fork.Forkable):
             self.memory.dropped["refunds and releases"] += 1
         self.carry_soon()
 
-    def in_store(self, charges: list[Call], clock: ManualClock | None) -> list[Call]:
-        """Each as the store has it, which may be at no cost. It raises `Outage` while one is still on its way."""
+    def in_store(self, charge: Call, clock: ManualClock | None) -> Call:
+        """As the store has it, which may be at no cost. It raises `Outage` while it is still on its way."""
         with self.lock:
             owns = [own for each in list(self._awaited) for own in each.own_results]
             awaited = {own.debt for own in owns if isinstance(own, LocalReceipt)}
-            for charge in charges:
-                is_due = charge.cell in self.memory.backlogs or getattr(charge.receipt, "debt", None) in awaited
-                if is_due and not store_receipt(charge.receipt):
-                    raise Outage("a charge has yet to be carried back")
-            owed = [self.memory.for_store(each.replace(cost=-each.cost), now_on(clock)) for each in charges]
-        pairs = zip(charges, owed, strict=True)
-        return [refund.replace(cost=-refund.cost) if refund else Call(each.limit, each.key) for each, refund in pairs]
+            is_due = charge.cell in self.memory.backlogs or getattr(charge.receipt, "debt", None) in awaited
+            if is_due and not store_receipt(charge.receipt):
+                raise Outage("a charge has yet to be carried back")
+            refund = self.memory.for_store(charge.replace(cost=-charge.cost), now_on(clock))
+        return refund.replace(cost=-refund.cost) if refund else Call(charge.limit, charge.key)
 
     def carry_back(self) -> None:
         self._read_late_replies()

@@ -1,7 +1,21 @@
 """The wrapper that remembers a shared store's answers, and answers by `on_error` when the store does not."""
 
 from ..._core.clock import steady_now
-from ..._core.messages import CHANGES, DONE, HIT, RENEW, RESET, SETTLE, Call, Command, Result, Results, is_admitted
+from ..._core.messages import (
+    AMEND,
+    CHANGES,
+    CLOSED,
+    DONE,
+    HIT,
+    RENEW,
+    RESET,
+    SETTLE,
+    Call,
+    Command,
+    Result,
+    Results,
+    is_admitted,
+)
 from ..._core.numbers import NEVER
 from ..._runtime.loops import Flow
 from ..._runtime.runtime import Runtime
@@ -84,10 +98,14 @@ class OutageHandling:
         if command.operation == RENEW:
             return await self._renew(runtime, command)
         results = await self._inner.execute(runtime, command)  # The caller must know if it did not happen.
-        memory = self._errands.memory
+        memory, now = self._errands.memory, now_on(command.clock)
         with self._errands.lock:
-            for call in command.calls:
-                (memory.reset if command.operation == RESET else memory.set_block)(call, now_on(command.clock))
+            if command.operation != AMEND:
+                for call in command.calls:
+                    (memory.reset if command.operation == RESET else memory.set_block)(call, now)
+            elif self._remembers and command.calls[0].receipt is CLOSED and results[0].stamp < NEVER:
+                for call in command.calls[1:]:
+                    memory.count(call, now)
         return results
 
     async def _settle(self, runtime: Runtime, command: Command) -> Results:

@@ -54,7 +54,8 @@ class Prefetch:
 
     async def _change(self, runtime: Runtime, command: Command) -> Results:
         results = await self._store.execute(runtime, command)
-        self._table.note_change(command)
+        if results[0].stamp < NEVER:  # Under a mark that was closed, nothing has changed.
+            self._table.note_change(command)
         return results
 
     async def _decide(self, runtime: Runtime, command: Command) -> Results:

@@ -1,5 +1,5 @@
--- The twin of `_CHANGES` in _core/engine.py.
-local SETTLE, RENEW, BLOCK, RESET, UNBLOCK = 2, 3, 4, 5, 6
+-- The twin of `_CHANGES` and `_amend` in _core/engine.py.
+local SETTLE, RENEW, BLOCK, RESET, UNBLOCK, AMEND = 2, 3, 4, 5, 6, 8
 
 local function refund(cell, amount)
   local t = max(now, cell.at)
@@ -10,7 +10,16 @@ end
 
 local function visit(cells)
   local results, changed = {}, {}
-  for i, cell in ipairs(cells) do
+  local mark, marked = operation == AMEND and cells[1], 0
+  if mark then
+    marked = now < mark.blocked_until and mark.at or 0
+    mark.at, mark.blocked_until = max(marked, mark.receipt and mark.receipt.stamp or 0), now + mark.duration
+    operation = marked < NEVER and (mark.at == NEVER and SETTLE or RENEW) -- Under a closed mark, nothing.
+    results[1], changed[1] = pack(RESULT, 0, 0, 0, 0, 0, marked, 0, 0), true
+  end
+  for i = #results + 1, #cells do
+    local cell = cells[i]
+    if marked > 0 and cell.receipt then cell.receipt.stamp = marked end
     local is_current = cell.receipt and cell.receipt.generation == cell.generation and now < cell.expires
     local stamp, generation = 0, 0
     changed[i] = true
@@ -32,6 +41,7 @@ local function visit(cells)
     else
       changed[i] = false
     end
+    if mark then mark.at = max(mark.at, stamp) end
     results[i] = pack(RESULT, 0, 0, 0, 0, 0, stamp, generation, 0)
   end
 
