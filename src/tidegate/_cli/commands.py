@@ -39,7 +39,7 @@ _ADVICE = {
 def check(policy: Path) -> None:
     """Check a policy file, without touching its store."""
     read = document.read(policy)
-    click.echo(f"{printable(str(policy))}: ok, {len(read.book.rules)} rule{'s' * (len(read.book.rules) > 1)}")
+    say(f"{policy}: ok, {len(read.book.rules)} rule{'s' * (len(read.book.rules) > 1)}", *read.fresh_counts())
 
 
 @click.command()

@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-import difflib
 import hashlib
 import inspect
 import os
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
-from http import HTTPMethod
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, get_args
 
 from .._core.algorithms import ALGORITHMS, Algorithm, Concurrent, LeakyBucket
 from .._core.clock import wall_now
-from .._core.limits import check_name, check_prefetch, name_limits
+from .._core.limits import check_name, check_prefetch, name_limits, scope_of
 from .._core.numbers import duration, quote, whole
-from .._http.addresses import Clients, Ranges
+from .._http.addresses import Clients
 from .._http.headers import Style, check_style
-from .._http.keys import NAMED_KINDS, KeyPart, KeySpec, StoredKey, digest, header_name, without_scheme
-from .._http.matching import HeaderValue, Match
-from .._http.paths import PathTree, literal_depth, pattern
-from .._http.rules import CostSpec, NamedLimits, Override, Plans, RouteCost, Rule, RuleBook, ShedRule
+from .._http.keys import KeySpec, StoredKey, digest, without_scheme
+from .._http.matching import Match
+from .._http.paths import EVERY_PATH, ONE, REST, PathTree, Pattern, literal_depth
+from .._http.rules import CostSpec, NamedLimits, Override, Plans, Rule, RuleBook, ShedRule
 from .._limiter.bans import read_ban_times
 from .._limiter.outages import OnError
 from .._shedding.shedder import LoadShedder, check_priority
 from .._stores import Capabilities, read_settings
+from . import fields
 from .fields import Table, at, known, of_kind, one_or_more
 from .values import keys_for, why_not
 
@@ -40,8 +38,7 @@ _FIELDS = (
     " track plans rule override shed"
 )
 _RULE_FIELDS = "name path methods host headers addresses key limit plans cost costs count_statuses ban shadow priority"
-_METHODS = (*HTTPMethod.__members__, "PROPPATCH", "ORDERPATCH")  # No other in use looks like one of these.
-_KEYS = ("ip", "global", "host", "method", "path", "user", *(f"{kind}:NAME" for kind in NAMED_KINDS))
+_EVERY_ADDRESS = fields.ranges(["0.0.0.0/0", "::/0"]).networks
 _ALGORITHMS: dict[str, Any] = {**ALGORITHMS, "leaky-bucket": LeakyBucket, "concurrent": Concurrent}
 
 
@@ -68,25 +65,25 @@ class Document:
         self.store: str | None = None if other_store else table.get("store", _store, None)
         self.on_error: Any = table.choice("on_error", get_args(OnError), "choice", "local")
         style = table.choice("headers", get_args(Style), "style", "x-ratelimit")
-        forwarded_header = table.get("forwarded_header", _header_name, "X-Forwarded-For")
+        forwarded_header = table.get("forwarded_header", fields.header, "X-Forwarded-For")
         prefix = table.get("ipv6_prefix", lambda value: whole(value, "it", least=1, most=128), 64)
-        clients = table.get(
-            "trusted_proxies", lambda value: Clients(one_or_more(value, str), forwarded_header, prefix), None
-        ) or Clients(None, forwarded_header, prefix)
-        exempt = table.get("exempt", lambda value: Ranges(one_or_more(value, str)), [])
-        paths = table.get("exempt_paths", lambda value: list(map(pattern, one_or_more(value, str))), [])
+        proxies = table.get("trusted_proxies", lambda value: one_or_more(value, str), None)
+        with at("trusted_proxies"):
+            clients = Clients(proxies, forwarded_header, prefix)
+        exempt = table.get("exempt", lambda value: fields.ranges(one_or_more(value, str)), [])
+        paths = table.get("exempt_paths", lambda value: list(map(fields.path, one_or_more(value, str))), [])
         exempt_paths = PathTree((each, literal_depth(each)) for each in paths)
         plans = table.get("plans", _plans, None)
         shed = table.get("shed", _shed, None)
         rules = _rules(data.get("rule"), plans) if "rule" in data or not shed else {}
-        for rule in rules.values():
-            if rule.priority is not None and not shed:
-                raise ValueError(f"rule {rule.name!r}: priority: it has no effect without a [shed] table")
         self.overrides = _overrides(data.get("override", []), rules)
         book = RuleBook(
             [*rules.values()], clients, style, table.of("preflight", bool, False), exempt, exempt_paths, plans
         )
         self.book = _with_overrides(replace(book, shed=shed), self.overrides)
+        for rule in rules.values():
+            with at(f"rule {rule.name!r}"):
+                _check_effect(rule, self.book, paths)
         self.prefetch = table.get("prefetch", self._read_prefetch, 0)
         self.track = table.of("track", bool, False)
         with at("store"):
@@ -101,6 +98,26 @@ class Document:
             for limits in self.book.all_limits(rule):
                 check_prefetch(length, limits)
         return length
+
+    def fresh_counts(self) -> Iterator[str]:
+        """A sentence for each plan, and each live override, to which a key's usage does not carry over."""
+        plans, now = self.book.plans, wall_now()
+        others: list[tuple[Rule, str, NamedLimits]] = [
+            (rule, f"the plan {plan!r}", rule.limits_of(plan))
+            for rule in self.book.rules
+            for plan in (plans and plans.names) or filter(None, rule.limits)
+        ]
+        for number, override in enumerate(self.overrides, 1):
+            if override.ends > now:
+                others.append((override.rule, f"override {number}", override.limits))
+        for rule, what, limits in others:
+            usual = rule.limits_of(plans.default if plans else "") or next(filter(None, rule.limits.values()), limits)
+            scopes = {scope_of("", *each) for each in usual.items()}
+            if apart := [name for name, algorithm in limits.items() if scope_of("", name, algorithm) not in scopes]:
+                yield (
+                    f"rule {rule.name!r}: a key that moves to or from {what} gets a fresh budget, since "
+                    f"{' and '.join(apart)} has another period or kind of algorithm than {' and '.join(usual)}"
+                )
 
     def book_with(self, options: Mapping[str, Any]) -> RuleBook:
         """As an adapter sees it, whose options replace the file's."""
@@ -123,14 +140,18 @@ def _store(value: Any) -> str:
 
 def _plans(data: object) -> Plans:
     table = Table(data, ["header", "default", "keys"])
-    header, default = table.get("header", _header_name), table.of("default", str)
+    header, default = table.get("header", fields.header), table.of("default", str)
     if (keys := table.of("keys", dict, None)) is None:
         return Plans(header, default, None, {})
     by_digest: dict[str, str] = {}
     for plan, listed in keys.items():
         with at("keys"), at(plan):
             for key in one_or_more(listed, str):
-                if (other := by_digest.setdefault(_digest(key) or digest(without_scheme(key, header)), plan)) != plan:
+                if (
+                    other := by_digest.setdefault(
+                        fields.written_digest(key) or digest(without_scheme(key, header)), plan
+                    )
+                ) != plan:
                     raise ValueError(f"one of its keys is also in the plan {other!r}")
     return Plans(header, default, [default, *keys], by_digest)
 
@@ -139,10 +160,10 @@ def _shed(data: object) -> ShedRule:
     table = Table(data, ["key", "limit", "max_wait", "latency"])
     arguments = {name: table.get(name, lambda value: value, None) for name in ("limit", "max_wait", "latency")}
     LoadShedder(**arguments)
-    key = table.get("key", lambda value: KeySpec(list(map(_key_part, _non_empty(value))), []), "global")
-    if key.has("param"):
+    parts = table.each("key", fields.key_part) or ["global"]
+    if any(part.startswith("param:") for part in parts):
         raise ValueError("key: a parameter belongs to a rule's path, so it cannot name the tenant")
-    return ShedRule(arguments, key)
+    return ShedRule(arguments, KeySpec(parts))
 
 
 def _rules(tables: object, plans: Plans | None) -> dict[str, Rule]:
@@ -159,29 +180,30 @@ def _rules(tables: object, plans: Plans | None) -> dict[str, Rule]:
 
 
 def _rule(table: Table, plans: Plans | None) -> Rule:
-    name = table.get("name", _name)
-    paths = table.get("path", _non_empty, None) or []
-    with at("path"):
-        patterns = frozenset(map(pattern, paths))
+    name = table.get("name", fields.rule_name)
     match = Match(
-        patterns,
-        table.get("host", lambda value: frozenset(map(_host, _non_empty(value))), None) or frozenset(),
-        table.get("headers", _headers, {}),
-        table.get("addresses", lambda value: Ranges(_non_empty(value)).networks, None) or frozenset(),
-        table.get("methods", lambda value: _methods(_non_empty(value)), None) or frozenset(),
+        frozenset(table.each("path", fields.path)),
+        frozenset(table.each("host", fields.host)),
+        table.get("headers", fields.headers, {}),
+        frozenset().union(*table.each("addresses", lambda text: fields.ranges([text]).networks)),
+        frozenset().union(*table.each("methods", fields.methods)),
     )
     priority = table.get("priority", check_priority, None)
     limits = {"": table.get("limit", lambda value: _limits(name, value), ... if priority is None else "unlimited")}
     limits |= table.get("plans", lambda value: _limits_by_plan(name, value, plans), {})
     usual_key = "ip" if priority is None or any(limits.values()) else "global"
-    key = table.get("key", lambda value: KeySpec(list(map(_key_part, _non_empty(value))), paths), usual_key)
-    costs = table.get("costs", _costs, {})
+    parts = table.each("key", fields.key_part) or [usual_key]
+    with at("key"):
+        key = KeySpec(parts, table.each("path", str))
+    costs = table.get("costs", lambda value: fields.costs(value, match.methods), {})
     cost = table.get(
         "cost", lambda value: CostSpec.parse(value if type(value) is str else of_kind(value, int), costs), 1
     )
     with at("cost"):
         _check_cost(cost, limits[""])
-    statuses = table.get("count_statuses", _statuses, None)
+        if cost.fixed == 0 and not any(table.of("costs", dict, {}).values()):
+            raise ValueError('at 0 the rule would refuse nothing; to turn it off, write limit = "unlimited"')
+    statuses = table.get("count_statuses", fields.statuses, None)
     return Rule(
         name,
         key,
@@ -193,6 +215,27 @@ def _rule(table: Table, plans: Plans | None) -> Rule:
         shadow=table.of("shadow", bool, False),
         priority=priority,
     )
+
+
+def _check_effect(rule: Rule, book: RuleBook, exempt_paths: Sequence[Pattern]) -> None:
+    if rule.priority is not None and not book.shed:
+        raise ValueError("priority: it has no effect without a [shed] table")
+    if rule.shadow or not any(rule.limits.values()):
+        return
+    cure = "so it would limit nothing; narrow the exemption, or make it a shadow rule"
+    if all(any(_covers(each, path) for each in exempt_paths) for path in rule.match.paths or [EVERY_PATH]):
+        raise ValueError(f"exempt_paths covers all its paths, {cure}")
+    if all(why_not(book, None, each) for each in rule.match.addresses or _EVERY_ADDRESS):
+        raise ValueError(f"exempt covers all its addresses, {cure}")
+
+
+def _covers(outer: Pattern, inner: Pattern) -> bool:
+    for ours, theirs in zip_longest(outer, inner):
+        if ours == REST:
+            return True
+        if theirs in (None, REST) or ours not in (ONE, theirs):
+            return False
+    return True
 
 
 def _limits(rule: str, value: Any) -> NamedLimits:
@@ -248,11 +291,11 @@ def _overrides(tables: object, rules: Mapping[str, Rule]) -> list[Override]:
 
 def _override(table: Table, rules: Mapping[str, Rule]) -> Override:
     rule = rules[table.choice("rule", rules, "rule")]
-    values = table.get("key", _key_values, [])
+    values = table.get("key", fields.key_values, [])
     limits = table.get("limit", lambda value: _limits(rule.name, value))
     with at("limit"):
         _check_cost(rule.cost, limits)
-    return Override(rule, values, limits, table.get("until", _instant))
+    return Override(rule, values, limits, table.get("until", fields.instant))
 
 
 def _with_overrides(book: RuleBook, overrides: Sequence[Override]) -> RuleBook:
@@ -279,97 +322,3 @@ def _overridden_keys(override: Override, book: RuleBook) -> set[StoredKey]:
     if reason := why_not(book, rule, found[0].address):
         raise ValueError(f"the rule never applies to it, because {reason}")
     return {each.key for each in found}
-
-
-def _key_values(value: Any) -> list[str]:
-    values = value if isinstance(value, list) else [value]
-    return [str(each) if type(each) is int else of_kind(each, str) for each in values]
-
-
-def _instant(value: Any) -> datetime:
-    if isinstance(value, str):
-        with suppress(ValueError):
-            value = datetime.fromisoformat(value)
-    if not isinstance(value, datetime) or value.tzinfo is None:
-        raise ValueError("write a date and a time with its zone, such as 2030-01-31T18:00:00Z")
-    return value
-
-
-def _digest(text: str) -> str | None:
-    """The hex digits of a secret that is written as sha256:DIGEST."""
-    if not text.startswith("sha256:"):
-        return None
-    if not re.fullmatch("sha256:[0-9a-fA-F]{64}", text):
-        raise ValueError("sha256: must be followed by 64 hex digits")
-    return text[7:].lower()
-
-
-def _non_empty(value: Any) -> list[str]:
-    if not (texts := one_or_more(value, str)):
-        raise ValueError("an empty list would match nothing; leave the field out to match everything")
-    return texts
-
-
-def _name(value: Any) -> str:
-    if not re.fullmatch(r"\w[\w .-]{0,99}", of_kind(value, str)):
-        raise ValueError(f"{quote(value)} must be 1 to 100 letters, digits, spaces, '_', '.' or '-'")
-    return str(value)
-
-
-def _methods(names: list[str]) -> frozenset[str]:
-    """An application may have methods of its own, but one that is much like a usual one is a slip."""
-    methods = frozenset(word for name in names for word in name.upper().replace(",", " ").split() or [name])
-    for name in methods.difference(_METHODS):
-        if not re.fullmatch("[A-Z-]{1,100}", name):
-            raise ValueError(f"{quote(name)} is not a method")
-        if name in ("ALL", "ANY"):
-            raise ValueError(f"{quote(name)} is not a method; leave the field out to match every one")
-        if near := difflib.get_close_matches(name, _METHODS, 1, cutoff=0.65):
-            raise ValueError(f"{quote(name)} is not a method; did you mean {near[0]!r}?")
-    return methods | {"HEAD"} if "GET" in methods else methods  # Frameworks run the same handler.
-
-
-def _host(text: str) -> str:
-    if not re.fullmatch(r"(\*\.)?[a-z0-9_.-]+|\[[0-9a-f:]+\]", text.lower()):
-        raise ValueError(f"{quote(text)} must be a name such as api.example.com or *.example.com, with no port")
-    return text.lower().rstrip(".")
-
-
-def _header_name(text: Any) -> str:
-    if not (name := header_name(f"header:{of_kind(text, str)}")):
-        raise ValueError(f"{quote(text)} is not the name of a header")
-    return name
-
-
-def _headers(value: Any) -> dict[str, frozenset[HeaderValue]]:
-    headers: dict[str, frozenset[HeaderValue]] = {}
-    for name, wanted in of_kind(value, dict).items():
-        header = _header_name(name)
-        with at(name):
-            headers[header] = frozenset(
-                hashed.encode() if (hashed := _digest(text)) else text for text in _non_empty(wanted)
-            )
-    return headers
-
-
-def _key_part(text: str) -> str:
-    kind, colon, name = text.partition(":")
-    if not colon or (kind := kind.lower()) not in NAMED_KINDS:
-        return known(text.lower(), _KEYS, "key")
-    return f"header:{_header_name(name.strip())}" if kind == "header" else str(KeyPart.parse(f"{kind}:{name}"))
-
-
-def _statuses(value: Any) -> set[int]:
-    return {whole(status, "a status", least=100, most=599) for status in one_or_more(value, int)}
-
-
-def _costs(value: Any) -> PathTree[RouteCost]:
-    tree: PathTree[RouteCost] = PathTree()
-    for route, cost in of_kind(value, dict).items():
-        with at(quote(route)):
-            methods, slash, path = route.partition("/")
-            if not slash and not methods.isupper():
-                raise ValueError("write methods in capitals, a path that starts with /, or both")
-            segments = pattern(slash + path or "*")
-            tree.add(segments, RouteCost(_methods(methods.split()), whole(cost, "the cost"), literal_depth(segments)))
-    return tree
