@@ -57,7 +57,8 @@ def test_the_same_answers_as_python(make, period, start, count, data):
             cost = costs()
             decisions = [getattr(limiter, action)(key, cost) for limiter in pair]
             assert repr(decisions[0].limits) == repr(decisions[1].limits)
-            assert decisions[0]._x_ratelimit_headers == decisions[1]._x_ratelimit_headers
+            for own in [((), False), ([[b"X-RateLimit-Reset", b"1"]], False), ([("x-ratelimit-LIMIT", "1")], True)]:
+                assert decisions[0]._add_x_ratelimit(*own) == decisions[1]._add_x_ratelimit(*own)
             assert repr(decisions[0]) == repr(decisions[1])
             if action == "hit" and decisions[0]:
                 unsettled.append(list(zip(pair, decisions, strict=True)))

@@ -38,7 +38,7 @@ def exercise(limiter, clock):
             with contextlib.suppress(TypeError, ValueError):
                 limiter.peek(key=key, cost=cost)
                 decision = limiter.hit(key, cost)
-                pickle.dumps((decision, repr(decision), decision._x_ratelimit_headers))
+                pickle.dumps((decision, repr(decision), decision._add_x_ratelimit([("a", "b")], True)))
                 limiter.renew(decision)
                 limiter.release(decision)
                 limiter.settle(decision, 0)

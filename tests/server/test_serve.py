@@ -1,5 +1,6 @@
 """The decision server."""
 
+import http.client
 import io
 import json
 import re
@@ -120,6 +121,28 @@ def test_a_memory_store_cannot_be_shared_or_inspected(tmp_path, capsys):
     (path := tmp_path / "p.toml").write_text(POLICY.replace("STORE?timeout=20", "memory://"))
     assert main(["serve", str(path), "--workers", "2"]) == main(["inspect", str(path), "k"]) == 2
     assert "shm://NAME" in capsys.readouterr().err
+
+
+@pytest.mark.server
+def test_a_connections_later_requests_get_the_answers_of_its_first(path):
+    path.write_text('name = "p"\ntrusted_proxies = "127.0.0.1"\n[[rule]]\nname = "all"\nlimit = "6/hour"')
+    head = b"POST /auth HTTP/1.1\r\nx-forwarded-for: 203.0.113.7\r\ncontent-length: 3\r\n"
+    asking, unforwarded = head + b"x-forwarded-uri: /\r\n\r\nabc", head + b"\r\nabc"
+
+    def answer():
+        status, headers = int(replies.readline().split()[1]), http.client.parse_headers(replies)
+        replies.read(int(headers["content-length"]))
+        return status, headers["x-ratelimit-remaining"], "date" in headers
+
+    with serving(path) as server, socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
+        answers = []
+        with connection.makefile("rb") as replies:
+            for together in [[asking], [asking], [asking, unforwarded, asking], [asking] * 3]:
+                connection.sendall(b"".join(together))
+                answers += [answer() for _ in together]
+        assert gauge(server, "tidegate_decisions_total") == [6, 1]
+    admitted = [(200, str(remaining), True) for remaining in (5, 4, 3, 2, 1, 0)]
+    assert answers == [*admitted[:3], (400, None, True), *admitted[3:], (429, "0", True)]
 
 
 def gauge(server, name):

@@ -1,6 +1,6 @@
 """`Decision`: the answer to a call, read from the results that the store returned."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,8 @@ from .value import Value
 
 # Flags for how a call was made. `_native/core.h` has the same ones.
 CHARGING, COST_BY_NAME = 1, 2
-_HEADER_NAMES = (b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset")
+_TEXT_NAMES = ("x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset")
+_HEADER_NAMES = (tuple(map(str.encode, _TEXT_NAMES)), _TEXT_NAMES)
 
 
 class LimitStatus(Value):
@@ -112,18 +113,22 @@ class Decision:
             {call.limit.name: _status(call.limit, result, admitted) for call, result in parts(self)}
         )
 
-    @property
-    def _x_ratelimit_headers(self) -> list[tuple[bytes, bytes]]:
-        """The binding limit's capacity, what remains and, unless it is never, the seconds until that changes.
+    def _add_x_ratelimit(self, own: Iterable[Any], as_text: bool) -> list[Any]:
+        """A response's own headers, and those of the binding limit that it has not set.
 
         This is here, and not with the other headers, because every request needs it and so C has a twin.
         """
+        headers = list(own)
         if not self._results:
-            return []
+            return headers
         call, result = min(parts(self), key=_tightest_first)
         wait = result.wait or result.reset
-        values = [call.limit.capacity, result.remaining, *([-(-wait // SECOND)] if wait < NEVER else [])]
-        return [(name, b"%d" % value) for name, value in zip(_HEADER_NAMES, values, strict=False)]
+        numbers = [call.limit.capacity, result.remaining, *([-(-wait // SECOND)] if wait < NEVER else [])]
+        own_names = {name.lower() for name, _ in headers}
+        for name, number in zip(_HEADER_NAMES[as_text], numbers, strict=False):
+            if name not in own_names:
+                headers.append((name, str(number) if as_text else b"%d" % number))
+        return headers
 
     def __eq__(self, other: object) -> bool:
         return self.limits == other.limits if isinstance(other, Decision) else NotImplemented
@@ -171,7 +176,7 @@ def _tightest_first(part: tuple[Call, Result]) -> tuple[int, int]:
 limits_of: Callable[[Decision], LimitSet] = attrgetter("_owner")
 calls_of: Callable[[Decision], Sequence[Call]] = attrgetter("_calls")
 results_of: Callable[[Decision], Sequence[Result]] = attrgetter("_results")
-x_ratelimit_headers: Callable[[Decision], list[tuple[bytes, bytes]]] = attrgetter("_x_ratelimit_headers")
+x_ratelimit_adder: Callable[[Decision], Callable[[Iterable[Any], bool], list[Any]]] = attrgetter("_add_x_ratelimit")
 
 
 def parts(decision: Decision) -> list[tuple[Call, Result]]:
@@ -199,4 +204,4 @@ def is_cost_by_name(decision: Decision) -> bool:
 
 
 if NATIVE:
-    extension.register(Call, Result, Decision, _HEADER_NAMES)
+    extension.register(Call, Result, Decision, _HEADER_NAMES[False] + _HEADER_NAMES[True])

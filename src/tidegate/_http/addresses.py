@@ -11,13 +11,14 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 from .._core.numbers import quote, whole
 from .._runtime.log import WarnOnce
 
+K = TypeVar("K")
 T = TypeVar("T")
 Ip: TypeAlias = IPv4Address | IPv6Address
 Network: TypeAlias = IPv4Network | IPv6Network
 HeaderReader: TypeAlias = Callable[[str], str | None]
 
 _LONGEST = 100
-_MOST_KNOWN, _LONGEST_KNOWN = 16_384, 500
+_MOST_KNOWN = 16_384
 _WITH_PORT = re.compile(r"\[([^\]]*)\](?::[\w.-]*)?|([\d.]+):[\w.-]*")
 USUAL_HEADERS = ("x-forwarded-for", "forwarded", "x-real-ip")
 
@@ -44,6 +45,20 @@ def parse_ip(text: str) -> Ip | None:
         bare = None if match else re.fullmatch(r"(.*:.*):\d{1,5}", address)
         return parse_ip(f"[{bare[1]}]") if bare and "]" not in address else None
     return getattr(ip, "ipv4_mapped", None) or ip
+
+
+class Recent(dict[K, T]):
+    """What has been worked out from a client's text. It is bounded, whatever clients send."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+
+    def keep(self, key: K, value: T, length: int) -> T:
+        if len(self) >= self._most:
+            self.clear()
+        if length <= 500:
+            self[key] = value
+        return value
 
 
 class RangeMap(Generic[T]):
@@ -121,7 +136,7 @@ class Clients:
         self.is_default = (self.is_declared, self.header, self._prefix) == (False, "x-forwarded-for", 64)
         self._log_error, self._warn_of_proxy = WarnOnce(), WarnOnce()
         self.parse = functools.lru_cache(_MOST_KNOWN)(self._read)
-        self._known: dict[tuple[str, str], Client] = {}  # By the peer and the value of the header.
+        self._known: Recent[tuple[str, str], Client] = Recent(_MOST_KNOWN)  # By the peer and the value of the header.
 
     def _read(self, text: str) -> Client:
         if (ip := parse_ip(text)) is None:
@@ -144,11 +159,7 @@ class Clients:
         client, unused = self._walk(peer, value)
         if is_live and client.may_forward and (unused if value else self.unapplied_header(read_header, peer)):
             self.warn_of_proxy(client)
-        if len(self._known) >= _MOST_KNOWN:
-            self._known = {}
-        if 0 < len(value) <= _LONGEST_KNOWN:
-            self._known[sender, value] = client
-        return client
+        return self._known.keep((sender, value), client, len(value)) if value else client
 
     def _walk(self, client: Client, value: str) -> tuple[Client, str]:
         """Back through the trusted proxies, as far as the entries make sense. It also gives the first one not used."""

@@ -6,22 +6,13 @@ The outermost adapter makes the exchange and ends it. Adapters inside it add the
 from __future__ import annotations
 
 import weakref
-from collections.abc import (
-    AsyncIterable,
-    AsyncIterator,
-    Callable,
-    Collection,
-    Container,
-    Iterable,
-    Iterator,
-    MutableMapping,
-    Sequence,
-)
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from .._core.decision import Decision, x_ratelimit_headers
+from .._core.decision import Decision, x_ratelimit_adder
 from .._core.errors import RateLimited, StoreError
+from .._core.keys import Key
 from .._core.messages import PEEK
 from .._limiter.admission import Admission, Charge
 from .._limiter.backend import Backend, backend_of
@@ -30,31 +21,32 @@ from .._limiter.renewal import RENEWER
 from .._runtime.runtime import ASYNC, BLOCKING, Runtime, run_sync
 from .._shedding.shedder import HeldPlace
 from .addresses import Clients
-from .headers import Headers, Raised, Refusal, RequestRefused, binding, limit_headers, refuse, retry_header
+from .headers import Headers, Raised, Refusal, RequestRefused, as_text, binding, limit_headers, refuse, retry_header
+from .rule_set import Shortcut
 
 KEY = "tidegate.exchange"  # In a scope or an environ.
 SERVER_ERROR = 500
-_OUR_HEADERS = {b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset"}
 
 
 class Exchange(Admission):
     clients: Clients | None = None  # How the adapters so far have read addresses.
     style: str | None = None  # Of the headers, as the outermost adapter asks.
     custom_refusal: Callable[[Decision], tuple[str, bytes | str]] | None = None  # The innermost `refusal` option.
-    raised: Decision | None = None  # That of a `RateLimited` which ended the request.
     has_responded = False  # Once the response has its headers, it is too late for a refusal.
     is_fresh = True  # Whether nothing has been charged yet, so that a shortcut may be taken.
-    passed: tuple[Decision, Any, Backend, Any, object] | None = None  # If one was: with it, the key and the group.
+    passed: tuple[Decision, Shortcut, Backend, Key, object] | None = None  # If one was: with it, the key and the group.
     places: tuple[HeldPlace, ...] = ()  # Those that load shedders have given it.
     _charges: tuple[Charge, ...] = ()
+    _ended_by: tuple[Raised, ...] = ()  # A handler's `RateLimited`.
 
     @property
     def charges(self) -> tuple[Charge, ...]:
         """That of a shortcut is made only if an adapter or a handler asks for it."""
         if self.passed:
             (decision, shortcut, backend, key, group), self.passed = self.passed, None
-            self._charges = (charge := shortcut.charge(backend, key),)
+            charge = Charge(backend, *shortcut.arguments(key), shortcut.terms)
             charge.decision, charge.group = decision, group
+            self._charges = (charge,)
         return self._charges
 
     @charges.setter
@@ -100,40 +92,27 @@ class Exchange(Admission):
         """For one that a handler has let through, whether from `enforce` or from a limiter of its own."""
         if isinstance(error, RequestRefused):
             return error.refusal
-        self.raised, self.style = error.decision, self.style or "x-ratelimit"
+        self._ended_by = (Raised(error.decision),)
+        self.style = self.style or "x-ratelimit"
         return refuse(error.decision, self.custom_refusal(error.decision) if self.custom_refusal else None)
 
     def headers(self) -> Headers:
-        if self.passed and self.raised is None:
-            return x_ratelimit_headers(self.passed[0])
         return limit_headers(self.style, self._shown())
 
     def _shown(self) -> Sequence[Charge | Raised]:
-        return self.charges if self.raised is None else (*self.charges, Raised(self.raised))
+        return (*self.charges, *self._ended_by)
 
-    def with_headers(self, own: Iterable[tuple[bytes, bytes]]) -> Headers:
+    def with_headers(self, own: Iterable[Any], is_text: bool = False) -> list[Any]:
         """As the response begins: its own headers, and those of ours that it has not set."""
         self.has_responded = True
-        headers = [*own]
-        if self.passed and self.raised is None:
-            for name, _ in headers:
-                if name.lower() in _OUR_HEADERS:
-                    break
-            else:
-                return headers + x_ratelimit_headers(self.passed[0])
-        return headers + self._missing({name.lower() for name, _ in headers})
-
-    def missing_headers(self, own_names: Collection[str]) -> list[tuple[str, str]]:
-        """The same as text, and without the response's own, whose names are given in lower case."""
-        self.has_responded = True
-        ours = x_ratelimit_headers(self.passed[0]) if self.passed and self.raised is None else self._missing(())
-        return [(text, value.decode()) for name, value in ours if (text := name.decode()) not in own_names]
-
-    def _missing(self, own_names: Container[bytes]) -> Headers:
-        headers, shown = self.headers(), self._shown()
-        if shown and not (last := shown[-1].decision):  # The application may have made the refusal.
-            headers = headers + retry_header(last)
-        return [(name, value) for name, value in headers if name not in own_names]
+        if self.passed and not self._ended_by:
+            return x_ratelimit_adder(self.passed[0])(own, is_text)
+        ours, shown = self.headers(), self._shown()
+        if shown and not shown[-1].decision:  # The application may have made the refusal.
+            ours += retry_header(shown[-1].decision)
+        headers = list(own)
+        own_names = {name.lower() for name, _ in headers}
+        return headers + [header for header in (as_text(ours) if is_text else ours) if header[0] not in own_names]
 
     def decision(self, limiter: Limiter | None) -> Decision | None:
         """The limiter's latest or, with none, the one that binds."""

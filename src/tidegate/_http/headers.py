@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 from urllib.parse import quote as escape
 
 from .._core.algorithms import BUCKET
-from .._core.decision import Decision, parts, results_of, x_ratelimit_headers
+from .._core.decision import Decision, parts, results_of, x_ratelimit_adder
 from .._core.errors import RateLimited
 from .._core.limits import Limit
 from .._core.numbers import NEVER, SECOND, quote
@@ -82,14 +82,13 @@ def limit_headers(style: str | None, charges: Sequence[Charge | Raised]) -> Head
     charge = charges[0] if len(charges) == 1 else binding(charges)
     if not charge.decision and is_outage(charge.decision):
         return []
+    if style in IETF_STYLES:
+        return _ietf_headers(style == "draft-12", charges)
+    headers = x_ratelimit_adder(charge.decision)((), False)
     if style == "x-ratelimit":
-        return x_ratelimit_headers(charge.decision)
-    if style == "x-ratelimit-epoch":
-        clock = charge.backend.clock if charge.backend else None
-        return [
-            _as_epoch(*header, clock.now if clock else time.time()) for header in x_ratelimit_headers(charge.decision)
-        ]
-    return _ietf_headers(style == "draft-12", charges)
+        return headers
+    clock = charge.backend.clock if charge.backend else None
+    return [_as_epoch(name, value, clock.now if clock else time.time()) for name, value in headers]
 
 
 def _as_epoch(name: bytes, value: bytes, now: float) -> tuple[bytes, bytes]:

@@ -59,14 +59,13 @@ class KeyPart(NamedTuple):
 
     def stored(self, value: str) -> str:
         """The key for a value. A credential is kept only as a digest, and no optional one looks like an address."""
-        if not self.is_optional:
-            return str(storable(_PLAIN_FORMS.get(self.kind, str)(value)))
+        if self.kind == "user":
+            return f"user:{storable(value)}"
+        if self.kind == "param":
+            return f"param:{storable(_plain_param(value))}"
         if self.kind in DIGESTED_KINDS:
             return digest(without_scheme(value, self.name) if self.kind == "header" else value)[:32]
-        return f"{self.kind}:{storable(_plain_param(value) if self.kind == 'param' else value)}"
-
-    def key_of(self, value: str | None, request: BaseRequest) -> str:
-        return self.stored(value) if value else request.address
+        return str(storable(_PLAIN_FORMS.get(self.kind, str)(value)))
 
 
 USER = KeyPart("user")
@@ -189,7 +188,7 @@ class _OptionalReader:
             self._was_found = True
         elif request.exchange and not self._was_found:
             self._note_miss(request, request.exchange)
-        return self._part.key_of(value, request)
+        return self._part.stored(value) if value else request.address
 
     def _note_miss(self, request: BaseRequest, exchange: Admission) -> None:
         self._misses += 1

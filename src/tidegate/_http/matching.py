@@ -6,14 +6,12 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .addresses import Network, RangeMap
+from .addresses import Network, RangeMap, Recent
 from .keys import digest, without_scheme
 from .paths import PathTree, Pattern, fits, patterns_overlap
 from .request import BaseRequest
 
 HeaderValue: TypeAlias = str | bytes  # A digest is bytes, so that sending the digest itself does not match it.
-
-_MOST_REMEMBERED, _LONGEST_REMEMBERED = 4096, 500
 
 
 class Match(NamedTuple):
@@ -93,7 +91,7 @@ class _PathTest:
 
     def __init__(self) -> None:
         self._tree: PathTree[Index] = PathTree()
-        self._recent: dict[tuple[str, str | None], set[Index]] = {}
+        self._recent: Recent[tuple[str, str | None], set[Index]] = Recent(4096)
 
     def add(self, values: Collection[Pattern], branch: Index) -> None:
         for pattern in values:
@@ -103,10 +101,7 @@ class _PathTest:
         path, mount = place = request.place()
         if (branches := self._recent.get(place)) is None:
             branches = {each for pair in request.path_readings() for form in pair for each in self._tree.find(form)}
-            if len(self._recent) >= _MOST_REMEMBERED:
-                self._recent.clear()
-            if len(path) + len(mount or "") <= _LONGEST_REMEMBERED:
-                self._recent[place] = branches
+            self._recent.keep(place, branches, len(path) + len(mount or ""))
         return branches
 
 

@@ -72,13 +72,13 @@ class RequestLimiter:
         self._roles = {id(value): name for name, value in options.items()}
         self._roles |= {id(self._exempt): "exempt", id(source): "the limiter's chooser"}
         if isinstance(source, RuleSource):
-            self.rules = source.rules_with(options)
+            self._fixed_rules, self.rules = None, source.rules_with(options)
         else:
             read: Any = _book_for_shedder if isinstance(source, LoadShedder) else _book_from_keywords
             if misfits := options.keys() & (_FOR_LIMITERS if isinstance(source, LoadShedder) else _FOR_SHEDDERS):
                 raise TypeError(f"{min(misfits)} is no option for {quote(source)}; give it to an adapter of its own")
             rules = RuleSet(read(source, **options), by_handler=by_handler)
-            self.rules = lambda: rules
+            self._fixed_rules, self.rules = rules, lambda: rules
         self._functions = list(filter(None, [self._exempt, *self.rules().functions]))
         self.has_functions = bool(self._functions)
         self.rules().share_among_workers()
@@ -97,7 +97,7 @@ class RequestLimiter:
 
     def pass_at_once(self, request: BaseRequest, exchange: Exchange, group: object = None) -> bool:
         """All of `check`, for a plain request that is admitted. If it is false, nothing has been charged."""
-        rules = self.rules()
+        rules = self._fixed_rules or self.rules()
         if not (exchange.clients and rules.clients.is_default):  # Otherwise an outer adapter knows of the proxies.
             exchange.clients = rules.clients
         request.clients = exchange.clients
@@ -105,21 +105,17 @@ class RequestLimiter:
         exchange.style = style = exchange.style or rules.style
         if not (self._is_plain and exchange.is_fresh and self.is_enabled and style == "x-ratelimit"):
             return self.is_idle
-        shortcut = rules.shortcut_for(request) if rules.has_routes else rules.own_shortcut
+        exchange.is_fresh = False
+        shortcut = rules.own_shortcut or rules.shortcut_for(request)
         if not shortcut or request.method == "OPTIONS":
             return False
         backend = backend_of(shortcut.limiter)
         if not (path := backend.direct_path):
             return False
-        if rules.has_routes and (
-            backend.is_remote or (backend.blocks.copy.keys and rules.ban_on(request, backend.blocks))
-        ):
-            return False
         key = shortcut.read_key(request)
         decision = shortcut.hit_and_report(backend, key) if backend.reports else path.decide(HIT, key, shortcut.cost)
         if not decision:
             return False
-        exchange.is_fresh = False
         exchange.passed = decision, shortcut, backend, key, group
         return True
 

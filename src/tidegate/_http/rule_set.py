@@ -21,6 +21,7 @@ from .._limiter.limiter import Limiter, share_among_workers
 from .._limiter.newness import NewLimiters
 from .._shedding.shedder import HeldPlace, LoadShedder
 from .._stores import Capabilities
+from .addresses import Recent
 from .keys import Reader, StoredKey
 from .matching import Index
 from .paths import EVERY_PATH, PathTree, segments
@@ -28,7 +29,6 @@ from .request import BaseRequest
 from .rules import NamedLimits, Override, Rule, RuleBook, visit_of
 
 WHOLE_POLICY = "*"  # In place of a rule's name, for a ban that is under none.
-_MOST_ROUTES, _LONGEST_ROUTE = 4096, 500  # Whose shortcuts are kept.
 
 
 class Limiters(Protocol):
@@ -80,18 +80,21 @@ class Shortcut:
     cost: Any
     limit_names: Sequence[str] = ()  # If there are any, the general path gives the key and the cost by these.
 
-    def charge(self, backend: Backend, key: Any) -> Charge:
-        if not (names := self.limit_names):
-            return Charge(backend, key, self.cost, self.terms)
-        return Charge(backend, dict.fromkeys(names, key), dict.fromkeys(names, self.cost), self.terms)
+    def arguments(self, key: Any) -> tuple[Any, Any]:
+        """The key and the cost, as the general path gives them."""
+        names = self.limit_names
+        return (dict.fromkeys(names, key), dict.fromkeys(names, self.cost)) if names else (key, self.cost)
 
     def hit_and_report(self, backend: Backend, key: Any) -> Decision | None:
         """A refusal is decided again by the general path, and so is left for that to report."""
         start = perf_counter()
-        if decision := backend.direct_path and backend.direct_path.decide(HIT, key, self.cost):
-            latency, charge = perf_counter() - start, self.charge(backend, key)
-            backend.report(decision, charge.key, charge.cost, latency)
-        return decision or None
+        decision = backend.direct_path and backend.direct_path.decide(HIT, key, self.cost)
+        if not decision:
+            return None
+        latency = perf_counter() - start
+        key, cost = self.arguments(key)
+        backend.report(decision, key, cost, latency)
+        return decision
 
 
 class RuleSet:
@@ -115,17 +118,14 @@ class RuleSet:
             self._index = Index(rule.match for rule in book.rules)
             self._plans = {plan for rule in book.rules for plan in rule.limits if plan}
             self._unlimited = {rule for rule in book.rules if not all(book.all_limits(rule))}
-            has_client_conditions = any(
-                rule.match.hosts or rule.match.headers or rule.match.addresses for rule in book.rules
-            )
-            self._depends_on_client = bool(has_client_conditions or book.exempt or self._plans or book.overrides)
             self._groups = functools.lru_cache(4096)(self._group)
         self.shedder = limiters.shedder if limiters else None
         if (shed := book.shed) and isinstance(shed.shedder, LoadShedder):
             self.shedder = shed.shedder
             self.functions = [*shed.key.functions, *filter(callable, (shed.priority, shed.weight))]
         self._has_priorities = any(rule.priority is not None for rule in book.rules)
-        self._shortcuts: dict[tuple[Any, ...], Shortcut | None] = {}  # By `route_id`.
+        self._goes_by_route = bool(limiters) and book.goes_by_route()
+        self._shortcuts: Recent[tuple[Any, ...], Shortcut | None] = Recent(4096)  # By `route_id`.
         self.own_shortcut: Shortcut | None = None
         if own and isinstance(own.limiter, Limiter) and not self.functions:
             self.own_shortcut = _shortcut([own], [own.cost.fixed], _Group(own.limiter, self._terms, {}))
@@ -162,21 +162,24 @@ class RuleSet:
         return backend_of(limiter)
 
     def shortcut_for(self, request: BaseRequest) -> Shortcut | None:
-        """Under a policy: one that holds for every request with its method and path."""
+        """Under a policy: one that holds for every request with its method and path, unless the client is banned."""
+        if not self._goes_by_route:
+            return None
+        route = request.route_id()
         try:
-            return self._shortcuts[route := request.route_id()]
+            shortcut = self._shortcuts[route]
         except KeyError:
-            if self._depends_on_client or self.shedder or len(str(route)) > _LONGEST_ROUTE:
-                return None
+            shortcut = self._shortcuts.keep(route, self._new_shortcut(request), len(str(route)))
+        if not shortcut or (backend := backend_of(shortcut.limiter)).is_remote:  # There the bans must be polled.
+            return None
+        return None if backend.blocks.copy.keys and self.ban_on(request, backend.blocks) else shortcut
+
+    def _new_shortcut(self, request: BaseRequest) -> Shortcut | None:
         rules = tuple(self.book.rules[number] for number in self._index.matching(request))
-        is_plain = len(groups := self._groups(rules, "", ())) == 1 and not self._unlimited.intersection(rules)
-        if len(self._shortcuts) >= _MOST_ROUTES:
-            self._shortcuts = {}
-        shortcut = None
-        if is_plain and not self._exempts(request):
-            shortcut = _shortcut(rules, [rule.cost.read(request) for rule in rules], groups[0])
-        self._shortcuts[route] = shortcut
-        return shortcut
+        groups = self._groups(rules, "", ())
+        if len(groups) != 1 or self._unlimited.intersection(rules) or self._exempts(request):
+            return None
+        return _shortcut(rules, [rule.cost.read(request) for rule in rules], groups[0])
 
     def claim_of(self, request: BaseRequest) -> Claim:
         book = self.book

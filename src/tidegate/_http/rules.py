@@ -182,6 +182,13 @@ class RuleBook:
     def has_leases(self, rule: Rule) -> bool:
         return any(isinstance(each, Concurrent) for limits in self.all_limits(rule) for each in limits.values())
 
+    def goes_by_route(self) -> bool:
+        """Whether the method and the path alone decide what a request is charged under."""
+        matches = [rule.match for rule in self.rules]
+        if any(match.hosts or match.headers or match.addresses for match in matches):
+            return False
+        return not (self.exempt or self.plans or self.overrides or self.shed)
+
     def header_names(self) -> list[str]:
         """Each request header that a decision may depend on."""
         names = {self.clients.header, self.plans and self.plans.header}

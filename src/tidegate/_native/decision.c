@@ -40,34 +40,52 @@ static PyObject *get_degraded(PyObject *self, void *Py_UNUSED(closure))
     return PyBool_FromLong(degraded);
 }
 
-static PyObject *digits(int64_t number)
+static PyObject *digits(int64_t number, bool as_text)
 {
     char text[20], *first = text + sizeof text;
     do
         *--first = (char)('0' + number % 10);
     while (number /= 10);
-    return PyBytes_FromStringAndSize(first, text + sizeof text - first);
+    return (as_text ? PyUnicode_FromStringAndSize : PyBytes_FromStringAndSize)(first, text + sizeof text - first);
 }
 
-static PyObject *get_x_ratelimit_headers(PyObject *self, void *Py_UNUSED(closure))
+/* Whether any of the first `count` headers has that name, in any case. */
+static bool has_header(PyObject *headers, Py_ssize_t count, const char *wanted)
 {
+    bool found = false;
+    for (Py_ssize_t i = 0; i < count && !found && !PyErr_Occurred(); i++) {
+        PyObject *name = PySequence_GetItem(PyList_GET_ITEM(headers, i), 0);
+        const char *text = !name ? NULL : PyUnicode_Check(name) ? PyUnicode_AsUTF8(name) : PyBytes_AsString(name);
+        found = text && !PyOS_stricmp(text, wanted);
+        Py_XDECREF(name);
+    }
+    return found;
+}
+
+static PyObject *add_x_ratelimit(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    if (count != 2)
+        return PyErr_Format(PyExc_TypeError, "expected headers, and whether they are text");
+    PyObject *headers = PySequence_List(args[0]), *names = ((Decision *)self)->path->module->header_names;
+    if (!headers || !Py_SIZE(self))
+        return headers;
     const Row *rows = ((Decision *)self)->rows, *binding = rows;
-    if (!Py_SIZE(self))
-        return PyList_New(0);
     for (const Row *row = rows + 1; row < rows + Py_SIZE(self); row++)
         if (row->wait > binding->wait || (row->wait == binding->wait && row->remaining < binding->remaining))
             binding = row;
     int64_t wait = binding->wait ? binding->wait : binding->reset;
     const int64_t numbers[] = {binding->limit->capacity, binding->remaining, (wait + 999999) / 1000000};
-    PyObject *names = ((Decision *)self)->path->module->header_names, *headers = PyList_New(wait < NEVER ? 3 : 2);
-    for (Py_ssize_t i = 0; headers && i < PyList_GET_SIZE(headers); i++) {
-        PyObject *value = digits(numbers[i]);
-        PyObject *header = value ? PyTuple_Pack(2, PyTuple_GET_ITEM(names, i), value) : NULL;
-        Py_XDECREF(value);
-        if (header)
-            PyList_SET_ITEM(headers, i, header);
-        else
+    bool as_text = args[1] == Py_True;
+    Py_ssize_t own = PyList_GET_SIZE(headers);
+    for (Py_ssize_t i = 0; headers && i < (wait < NEVER ? 3 : 2); i++) {
+        if (has_header(headers, own, PyBytes_AS_STRING(PyTuple_GET_ITEM(names, i))))
+            continue;
+        PyObject *value = PyErr_Occurred() ? NULL : digits(numbers[i], as_text);
+        PyObject *header = value ? PyTuple_Pack(2, PyTuple_GET_ITEM(names, i + 3 * as_text), value) : NULL;
+        if (!header || PyList_Append(headers, header))
             Py_CLEAR(headers);
+        Py_XDECREF(value);
+        Py_XDECREF(header);
     }
     return headers;
 }
@@ -129,7 +147,6 @@ static PyGetSetDef getters[] = {
     {"reset_after", get_longest, NULL, NULL, (void *)offsetof(Row, reset)},
     {"delay", get_delay, NULL, NULL, (void *)offsetof(Row, delay)},
     {"degraded", get_degraded, NULL, NULL, NULL},
-    {"_x_ratelimit_headers", get_x_ratelimit_headers, NULL, NULL, NULL},
     {"_owner", get_owner, NULL, NULL, NULL},
     {"_results", get_results, NULL, NULL, NULL},
     {"_calls", get_calls, NULL, NULL, NULL},
@@ -142,10 +159,12 @@ static PyMemberDef members[] = {
     {0},
 };
 
+static PyMethodDef methods[] = {{"_add_x_ratelimit", METHOD(add_x_ratelimit), METH_FASTCALL, NULL}, {0}};
+
 static PyType_Slot slots[] = {
     {Py_tp_dealloc, decision_dealloc}, {Py_tp_traverse, decision_traverse}, {Py_tp_free, PyObject_Free},
     {Py_nb_bool, is_allowed},          {Py_tp_getset, getters},             {Py_tp_members, members},
-    {0, NULL},
+    {Py_tp_methods, methods},          {0, NULL},
 };
 
 PyType_Spec decision_spec = {"tidegate.Decision", sizeof(Decision), sizeof(Row),

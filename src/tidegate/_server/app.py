@@ -79,13 +79,23 @@ class Server:
         await send({"type": "http.response.start", "status": status, "headers": [*headers, length]})
         await send({"type": "http.response.body", "body": body})
 
+    def pass_at_once(self, scope: dict[str, Any]) -> Headers | None:
+        """The headers with which forward-auth is granted. With None, nothing has been charged."""
+        exchange = Exchange()
+        try:
+            if self._limiter.pass_at_once(GatewayRequest(scope, is_from_envoy=False), exchange):
+                return exchange.with_headers(())
+        except (NotForwarded, UndeclaredProxy):
+            pass
+        return None
+
     async def _forward_auth(self, scope: dict[str, Any], path: str) -> _Reply:
         request, exchange = GatewayRequest(scope, path not in _FORWARD_AUTH), Exchange()
         clients = self._policy.current().clients
         if not ((gateway := clients.parse(request.peer)).is_proxy and request.header(clients.header)):
             clients.warn_of_proxy(gateway)
         if not (refusal := await self._limiter.check(ASYNC, request, exchange)):
-            return 200, exchange.headers(), b""
+            return 200, exchange.with_headers(()), b""
         own = [(name, value) for name, value in refusal.headers if name != b"content-length"]
         is_for_nginx = refusal.status == 429 and path == _NGINX  # It turns any refusal but a 401 or 403 into a 500.
         return 403 if is_for_nginx else refusal.status, own + exchange.headers(), refusal.body
@@ -212,28 +222,33 @@ class GatewayRequest(PlainRequest):
 
     def __init__(self, scope: dict[str, Any], is_from_envoy: bool) -> None:
         """Envoy repeats the request, with a prefix on its path. The others describe it in headers."""
-        headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
-        if len(headers) < len(scope["headers"]):
-            headers = _with_repeats_joined(scope["headers"])
+        raw: dict[bytes, bytes] = dict(scope["headers"])  # A gateway sends many, of which few need be decoded.
+        self._raw = raw
+        if len(raw) < len(scope["headers"]):
+            raw.update(_with_repeats_joined(scope["headers"]))
         if is_from_envoy:  # Any X-Forwarded-Uri, -Method or -Host is then the client's own claim.
-            path, query = scope["raw_path"][len(_ENVOY) :], scope["query_string"]
-            method, target = scope["method"], (path + b"?" + query if query else path).decode(errors="replace")
-        elif "x-forwarded-uri" in headers:
-            method, target = headers.get("x-forwarded-method", "GET"), headers["x-forwarded-uri"]
-            if not target.isascii():
-                target = target.encode("latin-1").decode(errors="replace")
-            if "x-forwarded-host" in headers:
-                headers["host"] = headers["x-forwarded-host"]
+            method, target = scope["method"], scope["raw_path"][len(_ENVOY) :]
+            if scope["query_string"]:
+                target += b"?" + scope["query_string"]
+        elif b"x-forwarded-uri" in raw:
+            method, target = raw.get(b"x-forwarded-method", b"GET").decode("latin-1"), raw[b"x-forwarded-uri"]
+            if b"x-forwarded-host" in raw:
+                raw[b"host"] = raw[b"x-forwarded-host"]
         else:
             raise NotForwarded("the gateway must send X-Forwarded-Uri, and X-Forwarded-Method, -Host and -For")
-        PlainRequest.__init__(self, peer[0] if (peer := scope.get("client")) else "", method, target, headers)
+        peer = scope.get("client")
+        PlainRequest.__init__(self, peer[0] if peer else "", method, target.decode(errors="replace"), {})
+
+    def header(self, name: str) -> str | None:
+        value = self._raw.get(name.lower().encode())
+        return None if value is None else value.decode("latin-1")
 
 
-def _with_repeats_joined(raw: list[tuple[bytes, bytes]]) -> dict[str, str]:
-    values: dict[str, list[str]] = {}
-    for name, value in raw:
-        values.setdefault(name.decode(), []).append(value.decode("latin-1"))
-    return {name: (";" if name == "cookie" else ",").join(each) for name, each in values.items()}
+def _with_repeats_joined(headers: Headers) -> dict[bytes, bytes]:
+    values: dict[bytes, list[bytes]] = {}
+    for name, value in headers:
+        values.setdefault(name, []).append(value)
+    return {name: (b";" if name == b"cookie" else b",").join(each) for name, each in values.items()}
 
 
 class Meter:

@@ -6,6 +6,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _LARGEST_HEAD = 131_072
 _TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
+_FORWARD_AUTH = (b"/auth", b"/auth/nginx")
 _RARE_METHOD = re.compile(rb"(?!GET |HEAD |POST )[A-Za-z-]{1,100}(?= /auth/envoy)")
 
 
@@ -24,9 +25,27 @@ class GatewayProtocol(HttpToolsProtocol):
         super().data_received(data)
 
     def on_headers_complete(self) -> None:
+        self._room = None
+        if self.url in _FORWARD_AUTH and self._pass_at_once():
+            return
         super().on_headers_complete()
         self.scope["method"] = self._method or self.scope["method"]
-        self._room, self._method = None, ""
+        self._method = ""
+
+    def _pass_at_once(self) -> bool:
+        """Admits a plain request with no task and no ASGI messages, which would cost more than the decision.
+
+        The connection's last response must have been sent, since that is how uvicorn knows to drop any body.
+        """
+        is_idle = self.cycle and self.cycle.response_complete and not self.flow.write_paused
+        if not is_idle or not self.parser.should_keep_alive():
+            return False
+        if (headers := self.app.pass_at_once(self.scope)) is None:
+            return False
+        lines = map(b": ".join, self.server_state.default_headers + headers)
+        self.transport.write(b"HTTP/1.1 200 OK\r\n%b\r\ncontent-length: 0\r\n\r\n" % b"\r\n".join(lines))
+        self.on_response_complete()
+        return True
 
     def on_message_complete(self) -> None:
         self._room = _LARGEST_HEAD

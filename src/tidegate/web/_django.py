@@ -105,9 +105,10 @@ class _CallerKey(KeySpec):
 
     def _read(self, request: DjangoRequest) -> Any:
         caller = getattr(request.http, "auth", None) if OPERATION in request.source else None
-        if hasattr(caller, "is_authenticated") or not (name := _name(caller)):
-            return USER.key_of(request.user, request)
-        return digest(name if isinstance(caller, str) else f"{type(caller).__qualname__}:{name}")[:32]
+        if caller is not None and not hasattr(caller, "is_authenticated") and (name := _name(caller)):
+            return digest(name if isinstance(caller, str) else f"{type(caller).__qualname__}:{name}")[:32]
+        user = request.user
+        return USER.stored(user) if user else request.address
 
 
 def keyed_by_user(source: Source, options: Mapping[str, Any]) -> RequestLimiter:
@@ -139,9 +140,8 @@ async def within_exchange(runtime: Runtime, http: Any, respond: Callable[[Exchan
 def add_headers(exchange: Exchange, response: Any) -> None:
     """Those that the response lacks. They skip Django's checks, which cost more than the decision does."""
     by_lower_name = response.headers._store
-    for raw_name, value in exchange.with_headers(()):
-        name = raw_name.decode()
-        by_lower_name.setdefault(name, (name, value.decode()))
+    for header in exchange.with_headers((), is_text=True):
+        by_lower_name.setdefault(header[0], header)
 
 
 async def end(runtime: Runtime, exchange: Exchange, response: Any) -> Any:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias, Unpack, cast
 
 from .._core.errors import RateLimited
+from .._http.addresses import Recent
 from .._http.exchange import KEY, SERVER_ERROR, Exchange, exchange_of
 from .._http.headers import Refusal, as_text
 from .._http.request_limiter import Options, RequestLimiter, Source
@@ -35,19 +36,28 @@ class RateLimitMiddleware:
         self.app = app
         self._limiter = RequestLimiter(limiter_or_policy, options)
         self._has_had_request = False
+        self._views: Recent[object, object] = Recent(4096)
         document_refusals(application(app), self._may_limit)
 
-    def _at_first_request(self, limiter: RequestLimiter, request: ScopeRequest) -> None:
+    def _at_first_request(self, request: ScopeRequest) -> None:
         """Under `add_middleware`, the application is not known before."""
         if (app := request.native.get("app")) is not application(self.app):
             document_refusals(app, self._may_limit)
         _answer_errors_in(application(self.app), request.native)
-        if (limiter.uses("route") or limiter.uses("param")) and not request.knows_routes():
+        if (self._limiter.uses("route") or self._limiter.uses("param")) and not request.knows_routes():
             raise RuntimeError(
                 'the middleware cannot see this application\'s routes, so a "route" or "param" key would be the same '
                 'for all; in Litestar, list it under middleware=, and elsewhere use "path" or a key function'
             )
         self._has_had_request = True
+
+    def _is_exempt(self, request: ScopeRequest) -> bool:
+        """Finding the view is as slow as the framework's own routing, so it is done once for each path."""
+        route = request.route_id(), request.source["type"], request.header("host")
+        view = self._views.get(route)
+        if view is None and (view := request.match().endpoint):
+            self._views.keep(route, view, len(str(route)))
+        return is_exempt(view)
 
     def _may_limit(self, route: Any, method: str) -> bool:
         return self._limiter.rules().may_limit(method, route.path_format) and not is_exempt(route.endpoint)
@@ -55,9 +65,8 @@ class RateLimitMiddleware:
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
         if scope["type"] not in ("http", "websocket"):
             return await self.app(scope, receive, partial(_send_lifespan, send))
-        request = ScopeRequest(scope, self.app)
         if not self._has_had_request:
-            self._at_first_request(self._limiter, request)
+            self._at_first_request(ScopeRequest(scope, self.app))
         if is_outermost := KEY not in scope:
             exchange = scope[KEY] = _AsgiExchange()
             exchange.receive = receive
@@ -66,14 +75,16 @@ class RateLimitMiddleware:
             send = exchange.send_with_headers
         else:
             exchange = scope[KEY]
-        outcome = None
+        limiter, outcome = self._limiter, None
         try:
-            if Exemptions.exist or not self._limiter.pass_at_once(request, exchange):
-                is_exempted = Exemptions.exist and is_exempt(request.match().endpoint)
-                if refusal := await self._limiter.check(ASYNC, request, exchange, is_exempted):
-                    return await _refuse(self.app, refusal, scope, receive, send)
-                if exchange.places:
-                    receive = _Upload(exchange, receive)
+            if not limiter.is_idle:
+                request = ScopeRequest(scope, self.app)
+                is_exempted = Exemptions.exist and self._is_exempt(request)
+                if is_exempted or not limiter.pass_at_once(request, exchange):
+                    if refusal := await limiter.check(ASYNC, request, exchange, is_exempted):
+                        return await _refuse(self.app, refusal, scope, receive, send)
+                    if exchange.places:
+                        receive = _Upload(exchange, receive)
             await self.app(scope, receive, send)
         except RateLimited as error:
             await _answer(self.app, error, scope, receive, send)
@@ -95,7 +106,8 @@ class _AsgiExchange(Exchange):
     def send_with_headers(self, message: _Message) -> Awaitable[None]:
         """Not a coroutine, since most messages need none."""
         if message["type"] in _RESPONSE_STARTS:
-            message = {**message, "headers": self.with_headers(message.get("headers", ()))}
+            message = dict(message)  # The application may send its own again.
+            message["headers"] = self.with_headers(message.get("headers", ()))
             if self.unsettled:
                 return self._send_after(self.settle(ASYNC, message.get("status", 101)), message)
         elif self.leases and message["type"] == "http.response.body" and not message.get("more_body"):

@@ -66,50 +66,53 @@ def _is_exempt_from_defaults(view: Any, request: DjangoRequest) -> bool:
 
 def exchange_for(view: Any, http: Any) -> Exchange:
     """If there is none yet, it begins one that the view will end."""
-    outer = exchange_of(http)
-    exchange = outer or begin_exchange(http.META)
-    if "throttled" not in vars(view):
-        view.throttled = partial(_throttled, view.throttled, exchange)
-        view.handle_exception = partial(_handle, view, view.handle_exception, exchange)
-    if not outer:
-        view.finalize_response = partial(_finalize, view.finalize_response, exchange)
-        view.handle_exception = partial(_end_if_unhandled, view.handle_exception, exchange, http)
-    return exchange
+    hooks: _Hooks = getattr(view, "_tidegate_hooks", None) or _Hooks(view, http)
+    return hooks.exchange
 
 
-def _throttled(throttled: Any, exchange: Exchange, /, *args: Any, **kwargs: Any) -> None:
-    """DRF calls it if any throttle has refused, which may not be one of ours."""
-    try:
-        throttled(*args, **kwargs)
-    except Exception:
-        run_sync(exchange.give_back_group(BLOCKING, _GROUP))
-        raise
+class _Hooks:
+    """They take the place of three methods of one view object."""
 
+    def __init__(self, view: Any, http: Any) -> None:
+        self._view = view
+        self._http = http
+        outer = exchange_of(http)
+        self.exchange = outer or begin_exchange(http.META)
+        self._ends_exchange = outer is None
+        view._tidegate_hooks = self
+        self._own_throttled, view.throttled = view.throttled, self._throttled
+        self._own_handle, view.handle_exception = view.handle_exception, self._handle_exception
+        if self._ends_exchange:
+            self._own_finalize, view.finalize_response = view.finalize_response, self._finalize_response
 
-def _finalize(finalize: Any, exchange: Exchange, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        response = finalize(*args, **kwargs)
-    except BaseException:
-        run_sync(exchange.close(BLOCKING, None))
-        raise
-    return run_sync(end(BLOCKING, exchange, response))
+    def _throttled(self, *args: Any, **kwargs: Any) -> None:
+        """DRF calls it if any throttle has refused, which may not be one of ours."""
+        try:
+            self._own_throttled(*args, **kwargs)
+        except Exception:
+            run_sync(self.exchange.give_back_group(BLOCKING, _GROUP))
+            raise
 
+    def _finalize_response(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            response = self._own_finalize(*args, **kwargs)
+        except BaseException:
+            run_sync(self.exchange.close(BLOCKING, None))
+            raise
+        return run_sync(end(BLOCKING, self.exchange, response))
 
-def _handle(view: Any, handle: Any, exchange: Exchange, error: Exception) -> Any:
-    """A `RateLimited` for which the application's exception handler has no answer goes to it again, as `Throttled`."""
-    try:
-        return handle(error)
-    except RateLimited as unhandled:
-        refusal = exchange.refusal_for(unhandled)
-        return _answer(view, handle, refusal, _DRFRefusal(refusal))
-
-
-def _end_if_unhandled(handle: Any, exchange: Exchange, http: Any, error: Exception) -> Any:
-    try:
-        return handle(error)
-    except BaseException:
-        run_sync(end_with_error(BLOCKING, exchange, http))
-        raise
+    def _handle_exception(self, error: Exception) -> Any:
+        """A `RateLimited` for which the application's handler has no answer goes to it again, as `Throttled`."""
+        try:
+            try:
+                return self._own_handle(error)
+            except RateLimited as unhandled:
+                refusal = self.exchange.refusal_for(unhandled)
+                return _answer(self._view, self._own_handle, refusal, _DRFRefusal(refusal))
+        except BaseException:
+            if self._ends_exchange:
+                run_sync(end_with_error(BLOCKING, self.exchange, self._http))
+            raise
 
 
 class _DRFRefusal(RequestRefused, Throttled):  # type: ignore[misc]

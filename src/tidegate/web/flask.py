@@ -153,7 +153,8 @@ flask.Flask.handle_user_exception = _handle_user_exception  # type: ignore[metho
 
 
 def _add_headers(response: flask.Response) -> flask.Response:
-    response.headers.extend(flask.request.environ[KEY].missing_headers(list(response.headers.keys(lower=True))))
+    own = list(response.headers)
+    response.headers.extend(flask.request.environ[KEY].with_headers(own, is_text=True)[len(own) :])
     return response
 
 

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from .._core.errors import RateLimited
-from .._http.exchange import KEY, SERVER_ERROR, Exchange, SyncBody, begin_exchange
+from .._http.exchange import KEY, SERVER_ERROR, Exchange, SyncBody
 from .._http.headers import Refusal, as_text
 from .._http.request import EnvironRequest
 from .._http.request_limiter import Options, RequestLimiter, Source
@@ -36,30 +36,22 @@ class RateLimitMiddleware:
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if KEY in environ:
             return self._answer(environ, start_response, environ[KEY])
-        exchange, has_length = begin_exchange(environ), False
-
-        def start_with_headers(status: str, headers: list[tuple[str, str]], *error: Any) -> Any:
-            nonlocal has_length
-            names = [name.lower() for name, _ in headers]
-            has_length = "content-length" in names
-            if exchange.unsettled:
-                run_sync(exchange.settle(BLOCKING, int(status[:3])))
-            return start_response(status, [*headers, *exchange.missing_headers(names)], *error)
-
+        exchange = environ[KEY] = _WsgiExchange()
+        exchange.start_response = start_response
         try:
-            body = self._answer(environ, start_with_headers, exchange)
+            body = self._answer(environ, exchange.start_with_headers, exchange)
         except BaseException as error:
             run_sync(exchange.close(BLOCKING, SERVER_ERROR if isinstance(error, Exception) else None))
             raise
-        is_stream = not (has_length or isinstance(body, list))  # It may yet take a lease.
-        return SyncBody(body, exchange) if is_stream or exchange.leases or exchange.unsettled else body
+        is_whole = exchange.has_length or isinstance(body, list)  # A stream may yet take a lease.
+        return body if is_whole and not (exchange.leases or exchange.unsettled) else SyncBody(body, exchange)
 
     def _answer(self, environ: WSGIEnvironment, start_response: Any, exchange: Exchange) -> Iterable[bytes]:
         request = EnvironRequest(environ, environ)
-        if not self._limiter.pass_at_once(request, exchange) and (
-            refusal := run_sync(self._limiter.check(BLOCKING, request, exchange))
-        ):
-            return _refuse(refusal, environ, start_response)
+        if not self._limiter.pass_at_once(request, exchange):
+            refusal = run_sync(self._limiter.check(BLOCKING, request, exchange))
+            if refusal:
+                return _refuse(refusal, environ, start_response)
         try:
             body = self.app(environ, start_response)
         except RateLimited as error:
@@ -67,6 +59,20 @@ class RateLimitMiddleware:
         if not exchange.has_responded and inspect.isgenerator(body):  # The application has yet to run.
             return _answering(body, exchange, environ, start_response)
         return body
+
+
+class _WsgiExchange(Exchange):
+    start_response: StartResponse
+    has_length = False
+
+    def start_with_headers(self, status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Any:
+        for name, _ in headers:
+            if name.lower() == "content-length":
+                self.has_length = True
+        if self.unsettled:
+            run_sync(self.settle(BLOCKING, int(status[:3])))
+        headers = self.with_headers(headers, True)
+        return self.start_response(status, headers, exc_info) if exc_info else self.start_response(status, headers)
 
 
 def _refuse(refusal: Refusal, environ: WSGIEnvironment, start_response: Any, *error: Any) -> list[bytes]:
