@@ -66,7 +66,7 @@ def connect(request):
     with asyncio.Runner() as runner:
         yield connect
     for storage in storages:
-        backend_of(storage._counts.resets.limiter).store.close()
+        backend_of(storage._resets).store.close()
 
 
 def model_of(strategy):
