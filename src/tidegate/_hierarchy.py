@@ -18,7 +18,7 @@ from ._core.rate import Rate, as_rate
 from ._core.value import Value
 from ._limiter import placement
 from ._limiter.queues import Place, WaitQueues
-from ._runtime.log import log
+from ._runtime.log import WarnOnce
 from ._runtime.runtime import ASYNC, BLOCKING, Runtime, run_sync
 
 _BURST_TIME = 50_000
@@ -92,10 +92,9 @@ class _ShareBucket:
 class ShareNode:
     def __init__(self, name: str, share: Share) -> None:
         self.share = share
-        self.own, self.ceiling = (
-            _ShareBucket(name, share.rate, share.burst),
-            _ShareBucket(name, share.ceil, share.burst),
-        )
+        self.own = _ShareBucket(name, share.rate, share.burst)
+        self.ceiling = _ShareBucket(name, share.ceil, share.burst)
+        self.warn_once = WarnOnce()
         self.path = [self]  # Up to the root.
         # Start-time fair queueing: what each leaf has borrowed here, in time at its own rate, and where the
         # borrowers of each priority have got to. An idle leaf saves up no claim.
@@ -182,55 +181,46 @@ class Hierarchy:
     def __init__(self, shares: Mapping[str, Share], clock: ManualClock | None = None) -> None:
         if clock is not None and not isinstance(clock, ManualClock):
             raise TypeError(f"clock must be a ManualClock or None, not {quote(clock)}")
-        self._own = _Scheduler(shares, clock)
-        self._stand_ins: WeakKeyDictionary[placement.Sandbox, _Scheduler] = WeakKeyDictionary()
+        self._leaves = build_leaves(shares)
         self._shares = dict(shares)
+        self._clock = clock
+        self._queues = WaitQueues()  # One for each leaf that has waiters.
+        self._stand_ins: WeakKeyDictionary[placement.Sandbox, Hierarchy] = WeakKeyDictionary()
 
     def hit(self, key: str, cost: int = 1) -> Decision:
         """Decide now. It takes what is spare without regard to those who wait."""
-        return self._scheduler().hit(key, cost)
+        return self._current()._hit(key, cost)
 
     def acquire(self, key: str, cost: int = 1, *, timeout: Timeout = None) -> Decision:
         """Wait in turn, or raise `RateLimited` once the call cannot be admitted in time."""
-        return run_sync(self._scheduler().acquire(BLOCKING, key, cost, timeout))
+        return run_sync(self._current()._acquire(BLOCKING, key, cost, timeout))
 
     async def hit_async(self, key: str, cost: int = 1) -> Decision:
         return self.hit(key, cost)
 
     async def acquire_async(self, key: str, cost: int = 1, *, timeout: Timeout = None) -> Decision:
-        return await self._scheduler().acquire(ASYNC, key, cost, timeout)
+        return await self._current()._acquire(ASYNC, key, cost, timeout)
 
     def __repr__(self) -> str:
         return f"Hierarchy({self._shares!r})"
 
-    def _scheduler(self) -> _Scheduler:
+    def _current(self) -> Hierarchy:
         """In a test's sandbox, one that started afresh there."""
         if not (sandbox := placement.sandbox):
-            return self._own
+            return self
         if sandbox not in self._stand_ins:
-            self._stand_ins.setdefault(sandbox, _Scheduler(self._shares, sandbox.clock or self._own.clock))
+            self._stand_ins.setdefault(sandbox, Hierarchy(self._shares, sandbox.clock or self._clock))
         return self._stand_ins[sandbox]
 
-
-class _Scheduler:
-    """A hierarchy's usage and waiters."""
-
-    def __init__(self, shares: Mapping[str, Share], clock: ManualClock | None) -> None:
-        self.clock = clock
-        self._leaves = build_leaves(shares)
-        self._warned: set[str] = set()
-        self._queues = WaitQueues()  # One for each leaf that has waiters.
-
-    def hit(self, key: str, cost: int) -> Decision:
-        leaf, cost = self.leaf(key), whole(cost, "the cost")
-        if key not in self._warned and (problem := _too_large(leaf, cost)):
-            self._warned.add(key)
-            log().warning("%s", problem)
+    def _hit(self, key: str, cost: int) -> Decision:
+        leaf, cost = self._leaf(key), whole(cost, "the cost")
+        if problem := _too_large(leaf, cost):
+            leaf.warn_once("%s", problem)
         with self._queues.lock:
-            now = self.clock.micros if self.clock else steady_now()
+            now = self._clock.micros if self._clock else steady_now()
             return self._decide(leaf, cost, now, next_to_send({leaf: cost}, now))
 
-    def leaf(self, key: object) -> ShareNode:
+    def _leaf(self, key: object) -> ShareNode:
         if not isinstance(key, str) or key not in self._leaves:
             raise ValueError(f"{quote(key)} is not a leaf; the leaves are {', '.join(map(repr, self._leaves))}")
         return self._leaves[key]
@@ -242,8 +232,8 @@ class _Scheduler:
         remaining, reset = leaf.remaining_and_reset(now)
         return PythonDecision(LimitSet(), [Call(leaf.ceiling.limit, "", cost)], [Result(remaining, wait, reset)])
 
-    async def acquire(self, runtime: Runtime, key: str, cost: int, timeout: Timeout) -> Decision:
-        waiter, leaf, cost = runtime.waiter(self.clock, timeout), self.leaf(key), whole(cost, "the cost")
+    async def _acquire(self, runtime: Runtime, key: str, cost: int, timeout: Timeout) -> Decision:
+        waiter, leaf, cost = runtime.waiter(self._clock, timeout), self._leaf(key), whole(cost, "the cost")
         queues, place = self._queues, Place(waiter, [cost])
         if not waiter.loop:  # The waiters of any leaf may have to go first.
             for queue in list(queues.by_name.values()):
@@ -287,7 +277,7 @@ class _Scheduler:
 
 def shares_of(hierarchy: Hierarchy, leaf: object) -> list[Share]:
     """From that leaf up to the root."""
-    return [node.share for node in hierarchy._own.leaf(leaf).path]
+    return [node.share for node in hierarchy._leaf(leaf).path]
 
 
 def _too_large(leaf: ShareNode, cost: int) -> str | None:

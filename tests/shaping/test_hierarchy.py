@@ -140,7 +140,7 @@ def test_threads_and_cancelled_tasks_leave_nobody_waiting():
     asyncio.run(main())
     for thread in threads:
         thread.join(30)
-    assert len(done) == 4 and not tree._own._queues.by_name
+    assert len(done) == 4 and not tree._queues.by_name
 
 
 @pytest.mark.parametrize(
