@@ -36,9 +36,9 @@ def warn(text: str) -> None:
     click.echo(f"tidegate: warning: {printable(text)}", err=True)
 
 
-def open_shared(url: str) -> BaseStore:
+def open_shared(url: str | None) -> BaseStore:
     """The store that the workers use."""
-    if isinstance(read_settings(url, {}), MemorySettings):
+    if not url or isinstance(read_settings(url, {}), MemorySettings):
         raise ValueError("this store keeps its counts inside each server process, where no other can reach them")
     store = open_store(url, **({} if "timeout" in StoreUrl.parse(url).options else {"timeout": _TIMEOUT}))
     assert isinstance(store, BaseStore)
@@ -48,7 +48,7 @@ def open_shared(url: str) -> BaseStore:
 
 
 def open_policy(path: Path) -> Policy:
-    return Policy.load(path, store=open_shared(document.read(path).store or "memory://"), watch=False)
+    return Policy.load(path, store=open_shared(document.read(path).store), watch=False)
 
 
 def list_backend(policy: Policy) -> Backend:

@@ -147,11 +147,8 @@ def _plans(data: object) -> Plans:
     for plan, listed in keys.items():
         with at("keys"), at(plan):
             for key in one_or_more(listed, str):
-                if (
-                    other := by_digest.setdefault(
-                        fields.written_digest(key) or digest(without_scheme(key, header)), plan
-                    )
-                ) != plan:
+                hashed = fields.written_digest(key) or digest(without_scheme(key, header))
+                if (other := by_digest.setdefault(hashed, plan)) != plan:
                     raise ValueError(f"one of its keys is also in the plan {other!r}")
     return Plans(header, default, [default, *keys], by_digest)
 

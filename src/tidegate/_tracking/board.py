@@ -2,19 +2,27 @@
 
 import json
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from .._core.errors import StoreError
 from .._stores import BaseStore, board
 from .summary import heaviest
 
-BOARD = "top-1"  # Another format would get another board, so that each reader finds only what it knows.
-BANNED = " (banned)"  # After a rule's name, for a report whose refusals are those by bans. Any reader can show it.
+BOARD = "top-2"  # Another format would get another board, so that each reader finds only what it knows.
+SIDES = ("admitted", "refused", "banned")
+
+
+class ListName(NamedTuple):
+    limiter: str
+    rule: str
+    side: str
+    shadow: bool
 
 
 class Ranking(NamedTuple):
-    """The admitted calls of a rule, or the refused ones."""
+    """The calls on one side of a rule."""
 
     counts: dict[str, int]  # By key, highest first. None is too high.
     error: int = 0  # The most by which any key's count is too low, listed or not.
@@ -22,35 +30,19 @@ class Ranking(NamedTuple):
     per_second: float = 0
 
 
-class RuleReport(NamedTuple):
-    admitted: Ranking
-    refused: Ranking
-    shadow: bool = False
-
-
-Post: TypeAlias = Mapping[str, Mapping[str, RuleReport]]  # By limiter, and then by rule.
-
-
-class RuleTotal(NamedTuple):
-    admitted: Ranking = Ranking({})
-    refused: Ranking = Ranking({})
-    banned: Ranking = Ranking({})
-    shadow: bool = False
-
-
 class Overview(NamedTuple):
-    """One limiter's reports, summed over the workers."""
+    """One limiter's lists, summed over the workers."""
 
-    rules: dict[str, RuleTotal]
+    rules: dict[str, dict[str, Ranking]]  # By rule, and then by side.
+    shadows: set[str]
     workers: int
     names: list[str]  # Of all the limiters on the board.
 
 
 def add_up(rankings: Collection[Ranking], most: int | None = None) -> Ranking:
-    counts: dict[str, int] = {}
+    counts: Counter[str] = Counter()
     for ranking in rankings:
-        for key, count in ranking.counts.items():
-            counts[key] = counts.get(key, 0) + count
+        counts.update(ranking.counts)
     kept, left_out = heaviest(counts, len(counts) if most is None else most)
     return Ranking(
         kept,
@@ -60,37 +52,28 @@ def add_up(rankings: Collection[Ranking], most: int | None = None) -> Ranking:
     )
 
 
-def encode(post: Post) -> bytes:
-    return zlib.compress(json.dumps(post, separators=(",", ":")).encode(), 1)
+def encode(post: Mapping[ListName, Ranking]) -> bytes:
+    return zlib.compress(json.dumps(list(post.items()), separators=(",", ":")).encode(), 1)
 
 
-def _decode(data: bytes) -> Post:
+def _decode(data: bytes) -> dict[ListName, Ranking]:
     try:
-        return {
-            limiter: {
-                rule: RuleReport(Ranking(*admitted), Ranking(*refused), shadow)
-                for rule, (admitted, refused, shadow) in rules.items()
-            }
-            for limiter, rules in json.loads(zlib.decompress(data)).items()
-        }
-    except (zlib.error, ValueError, TypeError, AttributeError):
+        return {ListName(*name): Ranking(*ranking) for name, ranking in json.loads(zlib.decompress(data))}
+    except (zlib.error, ValueError, TypeError):
         raise StoreError("the store's board holds a post that tidegate did not write") from None
 
 
 def overview(store: BaseStore, limiter: str) -> Overview:
     """It blocks. Each ranking has every key that any worker lists."""
     posts = [_decode(data) for data in board.posts(store, BOARD)]
-    reports: dict[str, list[RuleReport]] = {}
+    lists: dict[str, dict[str, list[Ranking]]] = defaultdict(lambda: defaultdict(list))
+    enforced = set()
     for post in posts:
-        for rule, report in post.get(limiter, {}).items():
-            reports.setdefault(rule, []).append(report)
-    rules = {}
-    for rule in sorted({name.removesuffix(BANNED) for name in reports}):
-        own, banned = reports.get(rule, []), reports.get(rule + BANNED, [])
-        rules[rule] = RuleTotal(
-            add_up([each.admitted for each in own]),
-            add_up([each.refused for each in own]),
-            add_up([each.refused for each in banned]),
-            all(each.shadow for each in own + banned),
-        )
-    return Overview(rules, sum(limiter in post for post in posts), sorted({name for post in posts for name in post}))
+        for name, ranking in post.items():
+            if name.limiter == limiter:
+                lists[name.rule][name.side].append(ranking)
+                if not name.shadow:
+                    enforced.add(name.rule)
+    rules = {rule: {side: add_up(lists[rule][side]) for side in SIDES} for rule in sorted(lists)}
+    limiters = Counter(each for post in posts for each in {name.limiter for name in post})
+    return Overview(rules, rules.keys() - enforced, limiters[limiter], sorted(limiters))
