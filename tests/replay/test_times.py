@@ -148,3 +148,25 @@ def test_slow_requests_that_end_together_count_from_their_arrival(run, name):
 
 def test_a_time_that_is_named_is_taken_as_it_stands(run):
     assert run(SLOW["ingress-nginx"].format(took=300), options=["--time", "time"])["start"].endswith("09:05:01+00:00")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "options"),
+    [
+        ("$time $zone $user $rest", []),
+        ("$timestamp $tz $user $rest", []),
+        ("$at $offset $user $rest", ["--time", "at"]),
+        ("$at $user $rest", ["--time", "at"]),
+    ],
+)
+def test_a_zone_is_kept_and_moves_no_other_variable_whatever_the_time_is_called(run, pattern, options):
+    log = "2026-03-14T10:00:01 +0100 alice GET /\n" * 3
+    result = run(log, options=["--format", pattern, "--key", "user", *options])
+    assert (result["start"], result["algorithms"]["sliding-log"]["top_clients"][0]["key"]) == (NINE, "alice")
+
+
+def test_a_zone_in_a_column_of_its_own_is_not_dropped(run):
+    log = "time,Time zone\n2026-03-14 10:00:01,Europe/Berlin\n"
+    assert "there is a column time_zone" in run(log)
+    assert run(log, options=["--tz", "Europe/Berlin"])["start"] == NINE
+    assert run(log.replace("10:00:01", "09:00:01Z"))["start"] == NINE

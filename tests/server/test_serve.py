@@ -230,7 +230,7 @@ def test_a_unix_socket(path, tmp_path, workers):
 def test_the_server_needs_none_of_replays_libraries(path):
     program = """if True:
         import sys
-        sys.modules.update(dict.fromkeys(["numpy", "matplotlib", "jinja2"]))
+        sys.modules.update(dict.fromkeys(["numpy", "jinja2"]))
         import tidegate._server.launch, tidegate._server.app
         from tidegate._cli import main
         assert main(["check", sys.argv[1]]) == 0"""

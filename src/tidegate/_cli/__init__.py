@@ -2,8 +2,6 @@
 
 import sys
 
-_ONLY_IN_CLI = ("jinja2", "markupsafe", "matplotlib", "numpy")
-
 
 def main(arguments: list[str] | None = None) -> int:
     try:
@@ -11,8 +9,6 @@ def main(arguments: list[str] | None = None) -> int:
 
         return run(arguments)
     except ModuleNotFoundError as error:
-        extras = "tidegate[cli]"
-        if error.name not in _ONLY_IN_CLI:
-            extras += ", or tidegate[server] if you need no replay"
+        extras = "tidegate[cli], or tidegate[server] if you need no replay"
         print(f"tidegate: this needs the package {error.name}; install {extras}", file=sys.stderr)
         return 2

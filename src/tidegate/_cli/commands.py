@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 from click.core import ParameterSource
-from rich.progress import FileSizeColumn, TimeElapsedColumn, TransferSpeedColumn
+from rich.progress import FileSizeColumn, TransferSpeedColumn
 
 from .._core.algorithms import ALGORITHMS, SlidingLog, strict
 from .._core.errors import StoreError
@@ -80,9 +80,8 @@ def pipe(rate: str, lines: bool, burst: int | None, peak: str | None) -> None:
     limiter, sink = limiter_for(rate, burst, peak, clock=None), sys.stdout.buffer
     source: Any = sys.stdin.buffer
     columns = ["{task.completed:,} lines"] if lines else [FileSizeColumn(), TransferSpeedColumn()]
-    with progress(*columns, TimeElapsedColumn()) as shown:
+    with progress(*columns) as shown:
         shown.disable |= sink.isatty()
-        task = shown.add_task("", total=None)
         chunks = iter(partial(source.readline if lines else source.read1, _CHUNK), b"")
         starts_line = True
         for piece in chunks if lines else Shaper(limiter).chunks(chunks):
@@ -90,7 +89,7 @@ def pipe(rate: str, lines: bool, burst: int | None, peak: str | None) -> None:
                 limiter.acquire()
             sink.write(piece)
             sink.flush()
-            shown.advance(task, int(starts_line) if lines else len(piece))
+            shown.advance(shown.task_ids[0], int(starts_line) if lines else len(piece))
             starts_line = piece.endswith(b"\n")
 
 

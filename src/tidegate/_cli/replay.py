@@ -51,7 +51,7 @@ def replay(
     FILE is the access log of a web server, proxy or CDN, or JSON Lines, CSV or TSV. It may be compressed, and - is
     standard input.
     """
-    from .._replay import columns, measure, policies, report, traffic
+    from .._replay import columns, measure, policies, reader, report
 
     named = {option: column for option in ("method", "path", "host", "status") if (column := log.pop(option))}
     options = columns.LogOptions(**log, named=named)
@@ -63,35 +63,32 @@ def replay(
         raise ValueError(f"--html would overwrite {html}, which is an input")
     if html and not html.parent.is_dir():
         raise ValueError(f"--html: there is no folder {html.parent}")
-    with progress() as bars:
+    with progress("replaying"):
         if policy:
             run = policies.PolicyRun(policy)
-            read = traffic.LogReader(options, run.shortest_period, run).read(bars)
-            run.check_clients(is_named=bool(options.key))
-            findings = list(run.outcomes(read, bars, bool(html)))
+            read = reader.LogReader(options, run.shortest_period, run)
+            findings = list(run.outcomes(read.traffic))
             result = report.Report("rules", f"the policy {run.name}", read, findings, list(run.notes()), run.allowed)
         else:
             rates = list(dict.fromkeys(map(Rate, limits)))
             tried = {str(rate): ALGORITHMS[algorithm](rate) if algorithm else strict(rate) for rate in rates}
             if len(rates) == 1:
                 tried = {name: make(rates[0]) for name, make in ALGORITHMS.items() if algorithm in (None, name)}
-            read = traffic.LogReader(options, min(rate.micros for rate in rates)).read(bars)
-            findings, subject = list(measure.compare(read, tried, bars, bool(html))), " or ".join(map(str, rates))
+            read = reader.LogReader(options, min(rate.micros for rate in rates))
+            findings, subject = list(measure.compare(read.traffic, tried)), " or ".join(map(str, rates))
             result = report.Report("algorithms" if len(rates) == 1 else "limits", subject, read, findings)
     if html:
-        from .._replay.page import render
-
-        html.write_text(render(result), encoding="utf-8")
+        html.write_text(result.as_page(), encoding="utf-8")
     if as_json:
-        _print_json(result.as_json(), result.how_read(), indent=2)
+        _print_json(result.as_json(), read.how_read(), indent=2)
         return
-    say(*result.how_read(), result.scope(), *result.conclusion(), *result.warnings(), "")
+    say(*result.scope(), *result.conclusion(), *result.warnings(), "")
     if findings:
         show_table(result.comparison())
         say("", *result.legend())
-    for finding in result.worth_listing():
-        say("", f"Most refused under {finding.label}:")
-        show_table(result.top_clients(finding)[:6])
+    for title, rows in result.top_clients():
+        say("", f"{title}:")
+        show_table(rows[:6])
 
 
 @click.command(params=[*_LOG_OPTIONS])
@@ -99,17 +96,16 @@ def replay(
 @click.option("--share", "percent", default="99", show_default=True, metavar="PERCENT", help="Of clients to spare.")
 def suggest(period: str, percent: str, as_json: bool, **log: Any) -> None:
     """Find the smallest strict limit that would have left most clients untouched."""
-    from .._replay import columns, measure, report, traffic
+    from .._replay import columns, measure, reader, report
 
     length, share = Rate(f"1/{period}").micros, _percentage(percent)
-    with progress() as bars:
-        read = traffic.LogReader(columns.LogOptions(**log), length).read(bars)
-        rate = Rate(max(1, measure.least_limit(read, length, share)), period)
-        (finding,) = measure.compare(read, {"": SlidingLog(rate)}, bars, charts=False)
-    figures, whole = finding.figures, report.Report("limits", str(rate), read, [finding])
+    with progress("replaying"):
+        read = reader.LogReader(columns.LogOptions(**log), length)
+        rate = Rate(max(1, measure.least_limit(read.traffic, length, share)), period)
+        figures = next(measure.compare(read.traffic, {"": SlidingLog(rate)})).figures
     clients, spared = figures["clients"], figures["clients"] - figures["clients_affected"]
-    rule = _rule(rate, log["key"], log["cost"], has_keys=read.names != [None])
-    asides = [*whole.how_read(), *whole.warnings()]
+    rule = _rule(rate, log["key"], log["cost"], has_keys=read.traffic.names != [None])
+    asides = [*read.how_read(), *read.warnings()]
     if as_json:
         result = {"limit": str(rate), "clients": clients, "untouched": spared, "rule": "\n".join(rule)}
         result |= {"requests": figures["requests"], "refused": figures["refused"], "skipped": read.skipped}

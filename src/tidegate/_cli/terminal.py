@@ -6,7 +6,7 @@ from itertools import dropwhile, islice
 
 from rich import box
 from rich.console import Console
-from rich.progress import Progress, ProgressColumn
+from rich.progress import Progress, ProgressColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -56,6 +56,9 @@ def table(rows: Sequence[Sequence[str]], text_columns: Container[int] = (0,)) ->
 
 
 def progress(*columns: str | ProgressColumn) -> Progress:
-    """On standard error, and only if that is a terminal."""
+    """With one task. It is shown on standard error, and only if that is a terminal."""
     errors = Console(stderr=True)
-    return Progress(*columns, console=errors, disable=not errors.file.isatty(), transient=True, redirect_stdout=False)
+    shown = Progress(*columns, TimeElapsedColumn(), console=errors, transient=True, redirect_stdout=False)
+    shown.disable = not errors.file.isatty()
+    shown.add_task("", total=None)
+    return shown

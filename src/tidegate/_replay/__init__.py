@@ -1,5 +1,5 @@
 """Runs recorded traffic through limiters, to show what they would have done.
 
 A file's `lines` lose any prefix. `recognise` picks one of the `formats`, which splits them, or has `records` do so.
-The `times` and clients in the wanted `columns` become `traffic`. `measure` or `policies` replays it for a `report`.
+The `reader` takes `times` and clients from the wanted `columns`. `measure` or `policies` replays them for a `report`.
 """

@@ -5,14 +5,14 @@ To add a format, add an entry here, and the names of its columns to columns.py.
 
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Literal, NamedTuple
 from urllib.parse import unquote
 
 from .._core.numbers import quote
 from .lines import LogLine, unescape
 from .records import ABSENT, Records
-from .times import REST_OF_TIME
+from .times import REST_OF_TIME, ZONE_COLUMNS
 
 
 class Format(NamedTuple):
@@ -97,6 +97,7 @@ FORMATS = {each.name: each for each in _TABLE}
 _LONGEST_PATTERN = 4000
 _VARIABLE = re.compile(r"\$(?:\{(\w+)\}|(\w+))", re.ASCII)
 _TIMES = {"time": "", "time_local": r"[\w/]{11}:[\d:]{8}", "time_iso8601": r"[\d-]{10}T[\d:]{8}", "msec": r"\d{9,}"}
+_PARTS_OF_TIME = (*ZONE_COLUMNS, "zone", "offset", "clock", "hour", "ampm", "ms", "millis", "fraction")
 _SHAPES = _TIMES | {"status": r"-?\d{1,3}|-", "is_args": r"\??"}
 # For variables that run straight into the next, as in $host$uri$is_args$args.
 _OPEN_SHAPES = dict.fromkeys(["host", "http_host", "server_name"], r"[^/\s]*") | {"uri": r"[^?\s]*"}
@@ -119,12 +120,13 @@ def named_format(text: str) -> Format:
     return Format("log_format", "pattern", decode=unescape, pattern=(unescape(text).strip(),))
 
 
-def pattern_records(log_format: Format, lines: Iterable[LogLine]) -> Records:
-    match, mismatch = _compile(log_format).match, f"it is not in the format {log_format.name}"
+def pattern_records(log_format: Format, times: Collection[str], wanted: list[str], lines: Iterable[LogLine]) -> Records:
+    """`times` are the variables that may hold one. If any columns are `wanted`, only those are found."""
+    match, mismatch = _compile(log_format, times, wanted).match, f"it is not in the format {log_format.name}"
     return ((number, match(text) or mismatch) for number, text in lines if not text.isspace())
 
 
-def _compile(log_format: Format) -> re.Pattern[str]:
+def _compile(log_format: Format, times: Collection[str], wanted: list[str]) -> re.Pattern[str]:
     """A regex with a group for each variable. No group gives back what it took, so matching takes linear time."""
     parts, captured = [], set[str]()
     for part in log_format.pattern:
@@ -133,17 +135,18 @@ def _compile(log_format: Format) -> re.Pattern[str]:
         source = re.escape(start)
         for name, after, following in zip(names, pieces[2::3], [*names[1:], ""], strict=True):
             if name == "request" and captured.isdisjoint(["method", "path"]):
-                source += _METHOD_AND_PATH
+                source += _METHOD_AND_PATH if not wanted or {"method", "path"}.intersection(wanted) else ""
                 captured |= {"method", "path"}
             shape = f"(?>{log_format.shapes.get(name) or _SHAPES.get(name) or _shape(name, after, following)})"
             if name in captured or name[0].isdigit():
                 source += shape
-            elif name in _TIMES and name not in log_format.shapes:
+            elif name in times and name not in log_format.shapes:
                 # It is read whole, even where the pattern gives its zone or its fraction to the next variable.
                 rest = REST_OF_TIME.replace("[.,]", "[.]") if after.startswith(",") else REST_OF_TIME
-                source += f"(?=(?P<{name}>{shape}{rest}))(?:(?P={name})|{shape})"
+                source += f"(?=(?P<{name}>{shape}{rest}))"
+                source += shape if following in _PARTS_OF_TIME else f"(?:(?P={name})|{shape})"
             else:
-                source += f"(?P<{name}>{shape})"
+                source += f"(?P<{name}>{shape})" if not wanted or name in wanted else shape
             captured.add(name)
             source += re.escape(after)
         parts.append(source)
@@ -167,6 +170,6 @@ def _shape(name: str, after: str, following: str) -> str:
     end, first = re.escape(after), re.escape(after[0])
     if name.endswith("user") and following in _TIMES and after == " [":  # A name may hold spaces and brackets.
         end += r"[\w/., -]{8,30}:\d"
-    if after[0] == '"':
-        return rf'[^"\\\n]*+(?:(?:\\.|(?!{end})")[^"\\\n]*+)*'
+    if after[0] == '"':  # The first branch is three times as quick, and serves a value with no quote in it.
+        return rf'[^"]*+(?<!\\)(?={end})|[^"\\\n]*+(?:(?:\\.|(?!{end})")[^"\\\n]*+)*'
     return rf"[^{first}\n]*+(?:(?!{end}){first}[^{first}\n]*+)*"

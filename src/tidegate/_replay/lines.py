@@ -7,18 +7,15 @@ import io
 import itertools
 import json
 import lzma
-import os
 import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
-from rich.progress import Progress
-
 LogLine: TypeAlias = tuple[int, str]
 
-_LONGEST_LINE, _REPORT_EVERY = 1_000_000, 20_000
+_LONGEST_LINE = 1_000_000
 _TOO_LONG = f"line {{}} is longer than the limit of {_LONGEST_LINE:,} characters"
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
@@ -27,10 +24,9 @@ class Unreadable(Exception):
     """The line shows no request, so it is skipped and counted. Any other error ends the run."""
 
 
-def read_lines(path: str, progress: Progress) -> Iterator[LogLine]:
+def read_lines(path: str) -> Iterator[LogLine]:
     """The items of a JSON array count as its lines. It alone is read whole."""
     raw: Any = sys.stdin.buffer if path == "-" else open(path, "rb")  # noqa: SIM115 (it is closed below)
-    task = progress.add_task("reading", total=None if path == "-" else os.path.getsize(path) or None)
     data = next((opener(raw) for start, opener in _OPENERS.items() if raw.peek().startswith(start)), raw)
     try:
         with raw, io.TextIOWrapper(data, "utf-8-sig", errors="surrogateescape") as text:
@@ -39,12 +35,9 @@ def read_lines(path: str, progress: Progress) -> Iterator[LogLine]:
             for line in enumerate(iter(functools.partial(text.readline, _LONGEST_LINE + 1), ""), 1):
                 if len(line[1]) > _LONGEST_LINE:
                     raise ValueError(_TOO_LONG.format(line[0]))
-                if not line[0] % _REPORT_EVERY and raw.seekable():
-                    progress.update(task, completed=raw.tell())
                 yield line
     except (EOFError, OSError, zlib.error, lzma.LZMAError, json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"it is cut short or damaged: {error}") from None
-    progress.remove_task(task)
 
 
 _ESCAPE = re.compile(r"(?P<bytes>(?:\\x[0-9A-Fa-f]{2})+)|\\u(?P<code>[0-9A-Fa-f]{4})|\\(?P<letter>[\"\\bfnrtv])")

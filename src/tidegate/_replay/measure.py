@@ -1,26 +1,34 @@
 """Feeds requests to a real `Limiter` on a manual clock, and works out what its verdicts amount to from them alone."""
 
 import functools
-import itertools
 import math
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from rich.progress import Progress
+from numpy.typing import NDArray
 
 from .._core.algorithms import Algorithm, LeakyBucket
 from .._core.clock import ManualClock
 from .._core.numbers import SECOND
 from .._http.keys import storable
 from .._limiter.limiter import Limiter
-from .traffic import Numbers, Traffic
+
+Numbers: TypeAlias = NDArray[Any]
 
 UNBOUNDED_MEMORY = "memory://?max_keys=1000000000"  # It grows on demand, so no key is ever degraded.
-BINS = 240
-_CHUNK, _TOP = 20_000, 10
+_TOP = 10
+
+
+class Traffic(NamedTuple):
+    """Request i came at `times[i]` from `names[keys[i]]`, in order of time. A log with no key has one name, None."""
+
+    times: Numbers
+    keys: Numbers
+    costs: Numbers
+    names: list[Any]  # As read for a policy, each is instead all that the policy makes of a request.
 
 
 class TrailingWindows:
@@ -46,13 +54,10 @@ class TrailingWindows:
 
 
 class Verdicts(NamedTuple):
-    """One limit's requests, in order of time."""
+    """What one limit made of its requests."""
 
     algorithm: Algorithm
-    times: Numbers
-    keys: Numbers
-    costs: Numbers
-    names: Sequence[Any]
+    traffic: Traffic
     allowed: Numbers
     refused: Numbers  # By this limit. Under a policy, a request may be neither.
     delays: Numbers  # In seconds. Only a leaky bucket has any.
@@ -60,74 +65,50 @@ class Verdicts(NamedTuple):
     overridden: Numbers | bool = False  # It had other numbers.
 
 
-class Bars(NamedTuple):
-    """What a chart shows, for each of BINS equal stretches of time."""
-
-    offered: Numbers
-    admitted: Numbers
-
-
 class Finding(NamedTuple):
     label: str
-    algorithm: Algorithm
+    run: Verdicts
     figures: dict[str, Any]  # As --json prints them.
-    counts_requests: bool  # Or else costs.
-    charts: list[Bars]  # If asked for: all clients' requests, and the most of any one client in one period.
-    is_shadow: bool = False
 
 
-def over_time(log: Numbers, times: Numbers, combine: np.ufunc, *series: Numbers) -> Bars:
-    """`log` holds the times of the whole log."""
-    bins, bars = ((times - log[0]) / (log[-1] - log[0] + 1) * BINS).astype(np.intp), np.zeros((2, BINS), np.int64)
-    for heights, values in zip(bars, series, strict=True):
-        combine.at(heights, bins, values.astype(np.int64, copy=False))
-    return Bars(*bars)
-
-
-def measure(label: str, run: Verdicts, windows: TrailingWindows, log: Numbers | None) -> Finding:
-    """With the times of the whole `log`, it also makes the series for a chart."""
+def measure(label: str, run: Verdicts, windows: TrailingWindows) -> Finding:
+    times, keys, costs, names = run.traffic
     queue = _queue(run) if run.algorithm.shape.leaky_burst else {}
     rate = run.algorithm.rate
-    charged = run.costs * run.kept
+    charged = costs * run.kept
     totals = windows.totals(charged)
-    fits = (totals + (run.costs - charged) <= rate.count) | (run.costs == 0)
+    fits = (totals + (costs - charged) <= rate.count) | (costs == 0)
     differs = np.where(fits, run.refused, run.allowed) & np.logical_not(run.overridden)
-    refusals, sent = (np.bincount(keys, minlength=len(run.names)) for keys in (run.keys[run.refused], run.keys))
+    refusals, sent = (np.bincount(each, minlength=len(names)) for each in (keys[run.refused], keys))
     figures = {
         "limit": str(rate),
-        "requests": len(run.times),
+        "requests": len(times),
         "allowed": int(np.count_nonzero(run.allowed)),
         "refused": int(refusals.sum()),
         "clients": int(np.count_nonzero(sent)),
         "clients_affected": int(np.count_nonzero(refusals)),
         "peak": int(totals.max()),
-        "differing_share": np.count_nonzero(differs) / len(run.times),
+        "differing_share": np.count_nonzero(differs) / len(times),
         "top_clients": [
-            {"key": _shown(run.names[key]), "requests": int(sent[key]), "refused": int(refusals[key])}
+            {"key": _shown(names[key]), "requests": int(sent[key]), "refused": int(refusals[key])}
             for key in np.argsort(-refusals, kind="stable")[:_TOP]
             if refusals[key]
         ],
     }
-    finding = Finding(label, run.algorithm, figures | queue, bool((run.costs == 1).all()), charts=[])
-    if log is not None:
-        finding.charts.append(over_time(log, run.times, np.add, np.ones_like(run.allowed), run.allowed))
-        finding.charts.append(over_time(log, run.times, np.maximum, windows.totals(run.costs), totals))
-    return finding
+    return Finding(label, run, figures | queue)
 
 
 def _queue(run: Verdicts) -> dict[str, Any]:
     delays = run.delays[run.allowed]
-    if not len(delays):
-        return {"peak_released": 0, "delay": {"delayed": 0, "median": 0, "p99": 0, "longest": 0}}
-    median, p99, longest = np.quantile(delays, [0.5, 0.99, 1], method="inverted_cdf").tolist()
+    median, p99, longest = np.quantile(delays if len(delays) else 0, [0.5, 0.99, 1], method="inverted_cdf").tolist()
     figures = {"delayed": int(np.count_nonzero(delays)), "median": median, "p99": p99, "longest": longest}
-    leaving = run.times[run.allowed] + np.rint(delays * SECOND).astype(np.int64)
+    leaving = run.traffic.times[run.allowed] + np.rint(delays * SECOND).astype(np.int64)
     order = np.argsort(leaving, kind="stable")
-    keys, costs = run.keys[run.allowed][order], run.costs[run.allowed][order]
+    keys, costs = run.traffic.keys[run.allowed][order], run.traffic.costs[run.allowed][order]
     del delays, order
     leaving.sort()
     windows = TrailingWindows(leaving, keys, run.algorithm.rate.micros)
-    return {"peak_released": int(windows.totals(costs).max()), "delay": figures}
+    return {"peak_released": int(windows.totals(costs).max(initial=0)), "delay": figures}
 
 
 def _shown(name: Any) -> str:
@@ -135,34 +116,25 @@ def _shown(name: Any) -> str:
     return text if len(text) <= 120 else text[:117] + "..."
 
 
-def compare(
-    traffic: Traffic, algorithms: Mapping[str, Algorithm], progress: Progress, charts: bool
-) -> Iterator[Finding]:
-    keys = np.array([storable(name or "") for name in traffic.names], object)
+def compare(traffic: Traffic, algorithms: Mapping[str, Algorithm]) -> Iterator[Finding]:
+    keys = np.array([storable(name or "") for name in traffic.names], object)[traffic.keys].tolist()
     windows_of = functools.lru_cache(1)(functools.partial(TrailingWindows, traffic.times, traffic.keys))
     for label, algorithm in algorithms.items():
-        windows = windows_of(algorithm.rate.micros)
-        yield measure(label, _run(traffic, keys, algorithm, progress), windows, traffic.times if charts else None)
+        yield measure(label, _run(traffic, keys, algorithm), windows_of(algorithm.rate.micros))
 
 
-def in_chunks(progress: Progress, *columns: Numbers) -> Iterator[tuple[Any, ...]]:
-    """The rows of these arrays as Python's own numbers, which would take too much memory all at once."""
-    starts = progress.track(range(0, len(columns[0]), _CHUNK), description="replaying")
-    chunks = (zip(*(each[start : start + _CHUNK].tolist() for each in columns), strict=True) for start in starts)
-    return itertools.chain.from_iterable(chunks)
-
-
-def _run(traffic: Traffic, keys: Numbers, algorithm: Algorithm, progress: Progress) -> Verdicts:
-    hit = Limiter(algorithm, clock=(clock := ManualClock()), store=UNBOUNDED_MEMORY).hit
+def _run(traffic: Traffic, keys: list[Any], algorithm: Algorithm) -> Verdicts:
+    clock = ManualClock()
+    hit = Limiter(algorithm, clock=clock, store=UNBOUNDED_MEMORY).hit
     is_leaky, verdicts, delays = isinstance(algorithm, LeakyBucket), bytearray(), array("d")
-    for time, key, cost in in_chunks(progress, traffic.times, keys[traffic.keys], traffic.costs):
+    for time, key, cost in zip(traffic.times.data, keys, traffic.costs.data, strict=True):
         clock.micros = time
         decision = hit(key, cost)
         verdicts.append(decision.allowed)
         if is_leaky:
             delays.append(decision.delay)
-    allowed, requests = np.frombuffer(verdicts, bool), (traffic.times, traffic.keys, traffic.costs, traffic.names)
-    return Verdicts(algorithm, *requests, allowed, ~allowed, np.asarray(delays), kept=allowed)
+    allowed = np.frombuffer(verdicts, bool)
+    return Verdicts(algorithm, traffic, allowed, ~allowed, np.asarray(delays), kept=allowed)
 
 
 def least_limit(traffic: Traffic, period: int, share: Fraction) -> int:

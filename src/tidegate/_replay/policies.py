@@ -1,15 +1,13 @@
 """Replays a policy, through the code that the middleware runs and on a store of its own."""
 
-import functools
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rich.progress import Progress
 
 from .._core.algorithms import Algorithm, Concurrent
 from .._core.clock import ManualClock
@@ -22,11 +20,9 @@ from .._http.request_limiter import RequestLimiter
 from .._http.rule_set import Claim
 from .._policy import Policy
 from .._runtime.runtime import BLOCKING, run_sync
-from .measure import UNBOUNDED_MEMORY, Finding, TrailingWindows, Verdicts, in_chunks, measure
-from .traffic import Traffic
+from .measure import UNBOUNDED_MEMORY, Finding, Traffic, TrailingWindows, Verdicts, measure
 
 _ADMITTED, _REFUSED, _KEPT, _OVERRIDDEN = 1, 2, 4, 8  # Flags. What another limit refuses has neither of the first two.
-_LONGEST_CACHED = 4000  # Characters in a request's values.
 _URL_HOST = re.compile(r"[A-Za-z]{1,20}://([^/?#]*)")
 
 
@@ -50,14 +46,9 @@ class PolicyRun:
         self._seen: dict[tuple[str, Algorithm], tuple[array[int], dict[Any, int]]] = defaultdict(
             lambda: (array("q"), {})
         )
-        self._cached_kind = functools.lru_cache(4096)(self._kind)
 
-    def describe(self, address: str, extras: Sequence[str | None]) -> Hashable:
+    def describe(self, address: str, extras: Sequence[str]) -> tuple[Claim, int | None]:
         """All that the policy makes of a request. Many requests come to the same, which saves memory."""
-        is_long = sum(map(len, filter(None, extras))) > _LONGEST_CACHED
-        return (self._kind if is_long else self._cached_kind)(address, *extras)
-
-    def _kind(self, address: str, *extras: str | None) -> tuple[Claim, int | None]:
         given = {name: value for name, value in zip(self.extras, extras, strict=True) if value and value != "-"}
         target = given.get("path", "")
         if not target.startswith("/") and " " in target:  # nginx's $request.
@@ -91,8 +82,8 @@ class PolicyRun:
             cure = "mend that, or name the column of the clients' addresses with --key"
             raise ValueError(f"requests came through a proxy and {why}, so their clients are unknown; {cure}")
 
-    def outcomes(self, traffic: Traffic, progress: Progress, charts: bool) -> Iterator[Finding]:
-        for time, kind in in_chunks(progress, traffic.times, traffic.keys):
+    def outcomes(self, traffic: Traffic) -> Iterator[Finding]:
+        for time, kind in zip(traffic.times.data, traffic.keys.data, strict=True):
             self._clock.micros = time
             self.allowed.append(self._send(time, *traffic.names[kind]))
         unshown = dict(self._seen)
@@ -103,11 +94,7 @@ class PolicyRun:
                 for name, algorithm in limits.items():
                     if seen := unshown.pop((name, algorithm), None):
                         label = (rule.name if len(limits) == 1 else name) + (marks and f" ({marks})")
-                        run = _verdicts(algorithm, *seen)
-                        windows = TrailingWindows(run.times, run.keys, algorithm.rate.micros)
-                        yield measure(label, run, windows, traffic.times if charts else None)._replace(
-                            is_shadow=rule.shadow
-                        )
+                        yield _measure(label, algorithm, *seen)
 
     def _send(self, time: int, claim: Claim, status: int | None) -> bool:
         """Whether the policy admits it."""
@@ -163,9 +150,9 @@ class PolicyRun:
                 yield f"The rule {rule.name!r} limited no request."
 
 
-def _verdicts(algorithm: Algorithm, rows: "array[int]", names: dict[Any, int]) -> Verdicts:
+def _measure(label: str, algorithm: Algorithm, rows: "array[int]", names: dict[Any, int]) -> Finding:
     times, keys, costs, flags, delays = np.asarray(rows).reshape(-1, 5).T
     allowed, refused, kept, overridden = (flags & flag > 0 for flag in (_ADMITTED, _REFUSED, _KEPT, _OVERRIDDEN))
-    return Verdicts(
-        algorithm, times, keys, costs, list(names), allowed, refused, delays / SECOND, allowed & kept, overridden
-    )
+    traffic = Traffic(times, keys, costs, list(names))
+    run = Verdicts(algorithm, traffic, allowed, refused, delays / SECOND, allowed & kept, overridden)
+    return measure(label, run, TrailingWindows(times, keys, algorithm.rate.micros))

@@ -17,6 +17,7 @@ _MONTHS = {name[:length]: number for number, name in enumerate(_MONTH_NAMES.spli
 # In hours. CST, IST, BST and the like stand for several zones each, so only --tz can settle them.
 _ZONES = {"Z": 0, "UTC": 0, "GMT": 0, "PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "EST": -5, "EDT": -4, "WET": 0}
 _ZONES |= {"WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "AEST": 10, "AEDT": 11}
+ZONE_COLUMNS = ("tz", "timezone", "time_zone", "utc_offset")
 # What may be left of a time after its first word.
 REST_OF_TIME = (
     r"(?: \d\d?:\d\d(?::\d\d)?(?![\d:a-f]))?(?:[.,]\d+)?(?: ?[AaPp][Mm]\b)?"
@@ -46,7 +47,7 @@ class Times:
 
     def __init__(self, zone: tzinfo | None, order: str | None, unit: str | None, examples: dict[bool, str]) -> None:
         self._zone, self._order, self._unit, self._examples = zone, order, unit, examples
-        self._has_epochs = False
+        self._has_epochs = self.took_for_utc = False
         self._minute = functools.lru_cache(4096)(self._written)  # A time then takes 2 us, and not 10.
         self.grain = DAY  # The finest that any was written to: the day, the minute, or 0 for seconds and below.
 
@@ -95,6 +96,7 @@ class Times:
             offset = self._offset(text, wall, name)
         if not self._zone and (offset or not (sign or name)):
             self._examples[bool(offset)] = text
+            self.took_for_utc |= not offset
             if len(self._examples) > 1:
                 bare, zoned = quote(self._examples[False]), quote(self._examples[True])
                 raise Ambiguous(f"{bare} has no zone, though {zoned} has one; name its zone with --tz")

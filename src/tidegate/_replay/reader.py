@@ -5,57 +5,37 @@ import itertools
 import operator
 import re
 from array import array
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from decimal import Decimal
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from rich.progress import Progress
 
 from .._core.calendar import zone
 from .._core.numbers import DAY, MAX_COUNT, SECOND, quote
 from .._http.addresses import Client, Clients
 from .._http.keys import digest
+from .._policy.fields import at
 from .columns import Columns, LogOptions
 from .formats import named_format
 from .lines import LogLine, Unreadable, read_lines
+from .measure import Traffic
+from .policies import PolicyRun
 from .recognise import Log, recognise, take_head
-from .records import ABSENT, Records
-from .times import Times
-
-Numbers: TypeAlias = NDArray[Any]
+from .records import ABSENT
+from .times import ZONE_COLUMNS, Times
 
 _SKIPS_KEPT = 5
 _LONGEST_KEY = 500
+_MOST_KNOWN, _LONGEST_KNOWN = 50_000, 1000  # Of the spellings of a client that are remembered.
 _HOST_NAME = re.compile(r"localhost|(?:[\w-]+\.)+[A-Za-z][\w-]*")  # Where the server looked its clients up.
 _BEHIND_PRIVATE = Clients(["private"])
 
 
-class Traffic(NamedTuple):
-    """Request i came at `times[i]` from `names[keys[i]]`. A log with no key has one name, None."""
-
-    times: Numbers
-    keys: Numbers
-    costs: Numbers
-    names: list[Any]  # Under a policy, each is instead all that the policy makes of a request.
-    readings: dict[str, list[str]]  # The files, by a sentence on their format and key.
-    skipped: int
-    first_skips: list[dict[str, Any]]  # As --json prints them.
-
-
-class Describer(Protocol):
-    """A policy's part in reading."""
-
-    extras: list[str]  # The meanings of the other columns that it needs.
-    clients: Clients
-    needs_address: bool
-
-    def describe(self, address: str, extras: Sequence[str | None]) -> Hashable: ...
-
-
 class LogReader:
-    def __init__(self, options: LogOptions, shortest_period: int, policy: Describer | None = None) -> None:
+    """It reads its files as it is made. Requests with the same time keep the files' order."""
+
+    def __init__(self, options: LogOptions, shortest_period: int, policy: PolicyRun | None = None) -> None:
         self._options, self._shortest_period, self._policy = options, shortest_period, policy
         self._clients = policy.clients if policy else Clients(options.trusted_proxies or None)
         self._format = None if options.format is None else named_format(options.format)
@@ -63,88 +43,108 @@ class LogReader:
         self._time_examples: dict[bool, str] = {}
         self._times, self._keys, self._costs = array("q"), array("i"), array("q")
         self._numbers: dict[Hashable, int] = {}  # Of the names.
-        self._readings: dict[str, list[str]] = {}
-        self._skipped = 0
-        self._first_skips: list[dict[str, Any]] = []
-
-    def read(self, progress: Progress) -> Traffic:
-        """Sorted by time. Ties keep the files' order."""
-        for path in self._options.files:
-            try:
-                self._read_file(path, read_lines(path, progress))
-            except ValueError as error:
-                raise ValueError(f"{path}: {error}") from None
+        self._readings: dict[str, list[str]] = {}  # The files, by a sentence on their format and key.
+        self.skipped = 0
+        self.first_skips: list[dict[str, Any]] = []  # As --json prints them.
+        for path in options.files:
+            with at(path):
+                self._read_file(path, read_lines(path))
         if not self._times:
-            raise ValueError(
-                f"{', '.join(self._options.files)}: there is no request in it; it is empty, or has only a header"
-            )
+            raise ValueError(f"{', '.join(options.files)}: there is no request; it is empty, or has only a header")
         if None in self._numbers and len(self._numbers) > 1:
-            raise ValueError(
-                "only some of the files show their clients; name the column with --key, or replay them apart"
-            )
+            raise ValueError("only some of the files show their clients; name the column with --key")
+        if policy:
+            policy.check_clients(is_named=bool(options.key))
         order = np.argsort(np.asarray(self._times), kind="stable")
         times, keys = np.asarray(self._times)[order], np.asarray(self._keys)[order]
         costs = np.asarray(self._costs)[order] if self._costs else np.ones(len(order), np.int8)
-        return Traffic(times, keys, costs, list(self._numbers), self._readings, self._skipped, self._first_skips)
+        self.traffic = Traffic(times, keys, costs, list(self._numbers))
+        del self._times, self._keys, self._costs  # They are a third of a long log's memory.
+
+    def how_read(self) -> list[str]:
+        """The format and the key. There are several lines if the files differ."""
+        if len(self._readings) == 1:
+            return list(self._readings)
+        return [f"{files[0]} ({len(files):,} in all): {line}" for line, files in self._readings.items()]
+
+    def warnings(self) -> Iterator[str]:
+        if first := self.first_skips:
+            places = ", ".join("{file}:{line}".format_map(skip) for skip in first)
+            yield f"Unreadable lines skipped: {self.skipped:,}, from {places}. In the first, {first[0]['reason']}."
 
     def _read_file(self, path: str, lines: Iterator[LogLine]) -> None:
         options, policy, head = self._options, self._policy, take_head(lines)
         if all(re.match(r"\s*$|#[\w-]+:", text) for _, text in head):  # A W3C log may have only its header.
             return
         log = recognise(head, options, self._format)
-        records = log.records(itertools.chain(head, lines))
         sample = log.sample(head)
         columns = options.choose(sample, log.format, bool(policy)) if sample else Columns(*[ABSENT] * 6)
         extras = [options.column_for(each, sample, log.format) for each in policy.extras] if policy and sample else []
         times = Times(self._zone, options.date_order, options.time_unit, self._time_examples)
-        if not self._add(path, log, records, columns, extras, times):
+        if not self._add(path, log, itertools.chain(head, lines), columns, extras, times):
             return
         if times.grain > self._shortest_period:
             lack = "are only dates" if times.grain == DAY else "have no seconds"
             cure = "save them whole, or name another column with --time"
             raise ValueError(f"the times in {columns.time} {lack}, which is too coarse for the limit; {cure}")
+        if times.took_for_utc and (apart := sample.keys() & ZONE_COLUMNS):
+            cure = "join it to the times, or name the zone of them all with --tz"
+            raise ValueError(f"the times in {columns.time} have no zone, though there is a column {min(apart)}; {cure}")
         key = columns.key if options.key else f"the address in {columns.key}"
         if columns.key == ABSENT:
             key = "none, so all requests count as one client. Name a column with --key"
         behind = f", behind {' and '.join(each.name for each in log.prefixes)}" if log.prefixes else ""
         self._readings.setdefault(f"Format: {log.format.name}{behind}. Key: {key}.", []).append(path)
 
-    def _add(self, path: str, log: Log, records: Records, columns: Columns, extras: list[str], times: Times) -> bool:
+    def _add(
+        self, path: str, log: Log, lines: Iterator[LogLine], columns: Columns, extras: list[str], times: Times
+    ) -> bool:
         """Whether there was a request. This loop is most of a replay's time, so it looks nothing up twice."""
-        policy, numbers, decode = self._policy, self._numbers, log.format.decode
-        pick, has_costs = operator.itemgetter(*columns, *extras), columns.cost != ABSENT
-        needs_key = columns.key != ABSENT and bool(not policy or policy.needs_address or self._options.key)
-        find = functools.partial(_client_of, self._clients, decode, needs_key and not self._options.key)
-        read_time, find_client = functools.lru_cache(4096)(times.read), functools.lru_cache(100_000)(find)
+        pick = operator.itemgetter(columns.date, columns.time, columns.duration, columns.cost)
+        pick_client = operator.itemgetter(columns.key, columns.forwarded, *extras)
+        read_time, has_costs = functools.lru_cache(4096)(times.read), columns.cost != ABSENT
+        known: dict[tuple[str | None, ...], int] = {}
         before, first_skip = len(self._times), ""
-        for line, record in records:
+        for line, record in log.records(lines, [*columns, *extras]):
             try:
                 if type(record) is str:
                     raise Unreadable(record)
-                date, time, duration, key, forwarded, cost, *others = pick(record)
+                date, time, duration, cost = pick(record)
                 cost = has_costs and _cost(cost or "")
                 instant = read_time(f"{date} {time}" if date else time or "")
-                client = find_client(_shortened(key or ""), forwarded and _shortened(forwarded))
-                if needs_key and not client.key and not (policy and key == "unix:"):
-                    raise Unreadable(f"its {columns.key} is empty")
+                written = pick_client(record)
+                if (number := known.get(written)) is None:
+                    number = self._number_of(written, columns.key, log.format.decode)
+                    if len(known) >= _MOST_KNOWN:
+                        known.clear()
+                    if sum(map(len, filter(None, written))) <= _LONGEST_KNOWN:
+                        known[written] = number
             except Unreadable as why:
                 first_skip = first_skip or f"line {line}: {why}"
-                self._skipped += 1
-                if len(self._first_skips) < _SKIPS_KEPT:
-                    self._first_skips.append({"file": path, "line": line, "reason": str(why)})
+                self.skipped += 1
+                if len(self.first_skips) < _SKIPS_KEPT:
+                    self.first_skips.append({"file": path, "line": line, "reason": str(why)})
                 continue
             except ValueError as error:
                 raise ValueError(f"line {line}: {error}") from None
-            name: Hashable = client.key or None
-            if policy:
-                name = policy.describe(str(client.ip or client.key), [each and decode(each) for each in others])
             self._times.append(_arrival(instant, duration) if duration else instant)
-            self._keys.append(numbers.setdefault(name, len(numbers)))
+            self._keys.append(number)
             if has_costs:
                 self._costs.append(cost)
         if first_skip and len(self._times) == before:
             raise ValueError(f"no request could be read ({first_skip})")
         return len(self._times) > before
+
+    def _number_of(self, written: tuple[str | None, ...], column: str, decode: Callable[[str], str]) -> int:
+        """Of the name for a line's key, the addresses that were forwarded, and the values that a policy needs."""
+        policy, is_named = self._policy, bool(self._options.key)
+        key, forwarded, *extras = [decode(each or "") for each in written]
+        needs_key = column != ABSENT and (not policy or policy.needs_address or is_named)
+        client = _client_of(self._clients, _shortened(key).strip(), _shortened(forwarded), needs_key and not is_named)
+        if needs_key and not client.key and not (policy and key == "unix:"):
+            raise Unreadable(f"its {column} is empty")
+        name = policy.describe(str(client.ip or client.key), extras) if policy else client.key or None
+        return self._numbers.setdefault(name, len(self._numbers))
 
 
 def _arrival(response: int, duration: str) -> int:
@@ -172,11 +172,9 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_KEY else text[:100] + digest(text) + text[-300:]
 
 
-def _client_of(
-    clients: Clients, decode: Callable[[str], str], must_be_address: bool, key: str, forwarded: str
-) -> Client:
+def _client_of(clients: Clients, key: str, forwarded: str, must_be_address: bool) -> Client:
     """As in the middleware, it walks back through the proxies, an address loses its port, and IPv6 is grouped."""
-    parse, key = (clients if clients.is_declared else _BEHIND_PRIVATE).parse, decode(key).strip()
+    parse = (clients if clients.is_declared else _BEHIND_PRIVATE).parse
     *earlier, last = [hop.strip(" +") for hop in key.split(",")]  # IIS writes a space as a plus sign.
     client = parse("" if last == "unix:" else last)
     if not client.ip and last != "unix:":
@@ -187,7 +185,7 @@ def _client_of(
             )
         return Client("" if key == "-" else key, None, False, False)
     if client.is_proxy and forwarded and not earlier:
-        earlier = [hop.strip(" +") for hop in decode(forwarded).split(",")]
+        earlier = [hop.strip(" +") for hop in forwarded.split(",")]
         if not clients.is_declared and re.search(r"\.\d+:\d+$", earlier[-1]) and parse(earlier[-1]).is_proxy:
             cure = "say which with --trusted-proxies private, or name the client's column with --key"
             raise ValueError(f"{quote(earlier[-1])} may be a client behind {last}, or an upstream server; {cure}")
