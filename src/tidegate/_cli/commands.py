@@ -24,13 +24,11 @@ from .terminal import progress, say, show_table
 from .top import top
 
 _CHUNK = 1 << 20
-_ADVICE = {
-    "sliding-log": "Choose it when the limit is a promise, such as a provider's quota. It is never passed.",
-    "sliding-slots": "Choose it for large counts. With strict=True it too is never passed, in bounded memory.",
-    "sliding-counter": "Choose it to match Cloudflare. It is close on even traffic, and loose on bursts.",
-    "token-bucket": "Choose it to allow a burst and then a steady rate. A smaller burst= tightens it.",
-    "leaky-bucket": "Choose it to smooth a flow. These figures are arrivals; requests leave evenly, at the rate.",
-    "fixed-window": "Choose it for quotas that start again by the clock or calendar.",
+_STORED = {
+    "sliding-log": "a time for each call",
+    "sliding-slots": "up to 10 counts",
+    "sliding-counter": "two counts",
+    "fixed-window": "one count",
 }
 
 
@@ -102,7 +100,6 @@ def explain(rates: tuple[str, ...]) -> None:
         _describe(rate)
     for one, other in itertools.combinations(sorted(parsed, key=lambda rate: rate.period), 2):
         say(_contrast(one, other), "")
-    say(*(f"{name}: {advice}" for name, advice in _ADVICE.items()))
 
 
 def _span(rate: Rate) -> str:
@@ -118,12 +115,10 @@ def _describe(rate: Rate) -> None:
     say(f"{rate}, written bare, means never more than {rate.count:,} in {_span(rate)}, by way of {default}.")
     say("At worst, each algorithm admits from one key:", "")
     lengths = {"one second": 1, _span(rate): rate.period}
-    stored = {"sliding-log": f"a time for each of up to {rate.count:,}", "sliding-slots": "up to 10 counts"}
-    stored |= {"sliding-counter": "two counts", "fixed-window": "one count"}
     table = [["algorithm", *(f"in {name}" for name in lengths), "in the long run", "stores per key"]]
-    for name in _ADVICE:
-        most = [f"{ALGORITHMS[name](rate).worst_case(seconds):,}" for seconds in lengths.values()]
-        table.append([name, *most, str(rate), stored.get(name, "one level")])
+    for name, algorithm in ALGORITHMS.items():
+        most = [f"{algorithm(rate).worst_case(seconds):,}" for seconds in lengths.values()]
+        table.append([name, *most, str(rate), _STORED.get(name, "one level")])
     show_table(table)
     say("")
 
@@ -135,8 +130,6 @@ def _contrast(short: Rate, long: Rate) -> str:
     for span, seconds in {_span(rate): rate.period for rate in (short, long)}.items():
         of_short, of_long = (SlidingLog(rate).worst_case(seconds) for rate in (short, long))
         sentences.append(f"Within {span}, {short} admits at most {of_short:,}, and {long} at most {of_long:,}.")
-    if long.count > short.count and short.period < long.period:
-        sentences.append(f"So {long} lets a client save up a burst, and {short} makes it spread its calls out.")
     return " ".join(sentences)
 
 
