@@ -118,3 +118,21 @@ def test_traefiks_list_of_hosts_and_x_real_ip_are_read(run):
     assert clients(run(log_of(traefik, LISTS[1:]))) == {"192.0.2.10": 4}
     real = '{{"ts":1767603658,"remote_addr":"10.0.0.9","http_x_real_ip":"{}"}}'
     assert clients(run(log_of(real, LISTS[:1] * 3))) == {"192.0.2.10": 3}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *(LINE.format("10.0.0.9") + end for end in (" {}", ' 0.003 "{}"', ' xff="{}"', ' "for={}"')),
+        '{{"ts": 1767603658, "ip": "10.0.0.9", "xff": "{}"}}',
+    ],
+)
+def test_a_proxy_is_not_taken_for_the_clients_that_an_unknown_field_holds(run, under_policy, form):
+    log = log_of(form, ["192.0.2.1", "2001:db8::1", "192.0.2.1"])
+    assert "such as 192.0.2.1" in run(log) and "--key" in under_policy(log)
+    assert clients(run(log, options=["--key", "ip" if "ts" in form else "remote_addr"])) == {"10.0.0.9": 3}
+
+
+def test_private_clients_stand_beside_the_servers_address_and_versions(run):
+    form = LINE.format("10.0.0.9")[:-3] + '"Chrome/{}.0.0.0" 203.0.113.1'
+    assert clients(run(log_of(form, ["120", "121", "122"]))) == {"10.0.0.9": 3}

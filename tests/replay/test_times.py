@@ -165,8 +165,29 @@ def test_a_zone_is_kept_and_moves_no_other_variable_whatever_the_time_is_called(
     assert (result["start"], result["algorithms"]["sliding-log"]["top_clients"][0]["key"]) == (NINE, "alice")
 
 
-def test_a_zone_in_a_column_of_its_own_is_not_dropped(run):
-    log = "time,Time zone\n2026-03-14 10:00:01,Europe/Berlin\n"
-    assert "there is a column time_zone" in run(log)
+@pytest.mark.parametrize(("name", "value"), [("Time zone", "Europe/Berlin"), ("zone", "+0100"), ("AM/PM", "PM")])
+def test_a_part_of_the_time_in_a_column_of_its_own_is_not_dropped(run, name, value):
+    log = f"time,{name}\n2026-03-14 10:00:01,{value}\n"
+    assert f"holds, {value!r}" in run(log)
     assert run(log, options=["--tz", "Europe/Berlin"])["start"] == NINE
     assert run(log.replace("10:00:01", "09:00:01Z"))["start"] == NINE
+
+
+@pytest.mark.parametrize("value", ["UTC", "eu-west-1a", "4096"])
+def test_a_column_that_changes_no_time_is_no_error(run, value):
+    assert run(f"time,zone\n2026-03-14 09:00:01,{value}\n")["start"] == NINE
+
+
+@pytest.mark.parametrize("rest", ["MSK", "SAST", "p.m."])
+def test_a_pattern_refuses_an_ending_that_it_cannot_read(run, rest):
+    assert rest in run(f"192.0.2.1 2026-03-14 10:00:01 {rest} x\n", options=["--format", "$remote_addr $time $x"])
+
+
+def test_a_date_with_midnight_added_does_not_replace_the_time_of_day(run):
+    assert "not a time" in run("date,time\n2026-03-14 00:00:00,09:00:01\n")
+    assert run("date,time\n2026-03-14 09:00:01,09:00:01\n")["start"] == NINE
+    assert run("date,time\n2026-03-14 09:00:01,00:00:05\n", options=["--time", "date"])["start"] == NINE
+
+
+def test_a_duration_with_a_decimal_comma(run):
+    assert run("time_iso8601;request_time\n2026-03-14T09:00:04Z;3,001\n")["start"] == NINE

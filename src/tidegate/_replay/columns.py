@@ -73,10 +73,11 @@ class LogOptions(NamedTuple):
 
     def choose(self, sample: Sample, log_format: Format, for_policy: bool) -> Columns:
         time, key, cost = (_given(sample, option, getattr(self, option)) for option in ("time", "key", "cost"))
-        is_split = "date" in sample and re.match(r"\d\d?:\d\d", sample.get("time", ""))
+        is_split = time in ("", "date", "time") and _is_split(sample, is_date_named=time == "date")
         if is_split:
             sample = {**sample, "time": f"{sample['date']} {sample['time']}"}
-        time = "time" if is_split and time == "date" else time or _time_in(sample)
+            del sample["date"]
+        time = "time" if is_split and time else time or _time_in(sample)
         duration = log_format.duration or ("request_time" if time in _NGINX_TIMES else ABSENT)
         if not key and (log_format.syntax != "table" or for_policy):  # A table need not be of web requests.
             key = _address_in(sample)
@@ -113,6 +114,13 @@ def _names_for(meaning: str) -> list[str]:
 
 def _usual(meaning: str, sample: Sample) -> str:
     return next((name for name in _names_for(meaning) if name in sample), ABSENT)
+
+
+def _is_split(sample: Sample, is_date_named: bool) -> bool:
+    """Whether the time of day has a column of its own. A spreadsheet may have added midnight to the date."""
+    date, clock = sample.get("date", ""), sample.get("time", "")
+    is_whole = clock in date or (is_date_named and ":" in date)
+    return bool(date and re.match(r"\d\d?:\d\d", clock)) and not is_whole
 
 
 def _time_in(sample: Sample) -> str:

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from .._core.numbers import quote
 from .lines import LogLine, unescape
 from .records import ABSENT, Records
-from .times import REST_OF_TIME, ZONE_COLUMNS
+from .times import PARTS_OF_TIME, REST_OF_TIME
 
 
 class Format(NamedTuple):
@@ -97,7 +97,7 @@ FORMATS = {each.name: each for each in _TABLE}
 _LONGEST_PATTERN = 4000
 _VARIABLE = re.compile(r"\$(?:\{(\w+)\}|(\w+))", re.ASCII)
 _TIMES = {"time": "", "time_local": r"[\w/]{11}:[\d:]{8}", "time_iso8601": r"[\d-]{10}T[\d:]{8}", "msec": r"\d{9,}"}
-_PARTS_OF_TIME = (*ZONE_COLUMNS, "zone", "offset", "clock", "hour", "ampm", "ms", "millis", "fraction")
+_AFTER_TIME = (*PARTS_OF_TIME, "clock", "hour", "ms", "millis", "fraction")
 _SHAPES = _TIMES | {"status": r"-?\d{1,3}|-", "is_args": r"\??"}
 # For variables that run straight into the next, as in $host$uri$is_args$args.
 _OPEN_SHAPES = dict.fromkeys(["host", "http_host", "server_name"], r"[^/\s]*") | {"uri": r"[^?\s]*"}
@@ -144,7 +144,7 @@ def _compile(log_format: Format, times: Collection[str], wanted: list[str]) -> r
                 # It is read whole, even where the pattern gives its zone or its fraction to the next variable.
                 rest = REST_OF_TIME.replace("[.,]", "[.]") if after.startswith(",") else REST_OF_TIME
                 source += f"(?=(?P<{name}>{shape}{rest}))"
-                source += shape if following in _PARTS_OF_TIME else f"(?:(?P={name})|{shape})"
+                source += shape if following in _AFTER_TIME else f"(?:(?P={name})|{shape})"
             else:
                 source += f"(?P<{name}>{shape})" if not wanted or name in wanted else shape
             captured.add(name)

@@ -23,12 +23,14 @@ from .measure import Traffic
 from .policies import PolicyRun
 from .recognise import Log, recognise, take_head
 from .records import ABSENT
-from .times import ZONE_COLUMNS, Times
+from .times import PARTS_OF_TIME, Times
 
 _SKIPS_KEPT = 5
 _LONGEST_KEY = 500
 _MOST_KNOWN, _LONGEST_KNOWN = 50_000, 1000  # Of the spellings of a client that are remembered.
 _HOST_NAME = re.compile(r"localhost|(?:[\w-]+\.)+[A-Za-z][\w-]*")  # Where the server looked its clients up.
+_ZONE_OR_HALF = re.compile(r"(?!UTC|GMT$|Etc/UTC|[+-]00:?00)(?:[+-]\d|[A-Z]\w+/|[A-Z]{2,5}$|[ap]m$)")
+_MAY_BE_ADDRESS = re.compile(r'(?<![^\s",(\[=])[\da-fA-F.:]{7,60}+(?![^\s",)\];\\])')
 _BEHIND_PRIVATE = Clients(["private"])
 
 
@@ -44,6 +46,7 @@ class LogReader:
         self._times, self._keys, self._costs = array("q"), array("i"), array("q")
         self._numbers: dict[Hashable, int] = {}  # Of the names.
         self._readings: dict[str, list[str]] = {}  # The files, by a sentence on their format and key.
+        self._has_outside_client = False
         self.skipped = 0
         self.first_skips: list[dict[str, Any]] = []  # As --json prints them.
         for path in options.files:
@@ -83,18 +86,25 @@ class LogReader:
         times = Times(self._zone, options.date_order, options.time_unit, self._time_examples)
         if not self._add(path, log, itertools.chain(head, lines), columns, extras, times):
             return
-        if times.grain > self._shortest_period:
-            lack = "are only dates" if times.grain == DAY else "have no seconds"
-            cure = "save them whole, or name another column with --time"
-            raise ValueError(f"the times in {columns.time} {lack}, which is too coarse for the limit; {cure}")
-        if times.took_for_utc and (apart := sample.keys() & ZONE_COLUMNS):
-            cure = "join it to the times, or name the zone of them all with --tz"
-            raise ValueError(f"the times in {columns.time} have no zone, though there is a column {min(apart)}; {cure}")
+        self._check_times(times, columns.time, sample)
+        is_by_peer = not policy or (policy.needs_address and not policy.clients.is_declared)
+        if is_by_peer and columns.key != ABSENT and not options.key and not self._has_outside_client:
+            _check_for_other_clients(head, columns.key)
         key = columns.key if options.key else f"the address in {columns.key}"
         if columns.key == ABSENT:
             key = "none, so all requests count as one client. Name a column with --key"
         behind = f", behind {' and '.join(each.name for each in log.prefixes)}" if log.prefixes else ""
         self._readings.setdefault(f"Format: {log.format.name}{behind}. Key: {key}.", []).append(path)
+
+    def _check_times(self, times: Times, column: str, sample: dict[str, str]) -> None:
+        if times.grain > self._shortest_period:
+            lack = "are only dates" if times.grain == DAY else "have no seconds"
+            cure = "save them whole, or name another column with --time"
+            raise ValueError(f"the times in {column} {lack}, which is too coarse for the limit; {cure}")
+        for name in PARTS_OF_TIME if times.took_for_utc else ():
+            if _ZONE_OR_HALF.match(value := sample.get(name, "")) and value not in sample[column]:
+                cure = "join the two, or name the zone of all times with --tz"
+                raise ValueError(f"the times in {column} lack what the column {name} holds, {quote(value)}; {cure}")
 
     def _add(
         self, path: str, log: Log, lines: Iterator[LogLine], columns: Columns, extras: list[str], times: Times
@@ -143,13 +153,24 @@ class LogReader:
         client = _client_of(self._clients, _shortened(key).strip(), _shortened(forwarded), needs_key and not is_named)
         if needs_key and not client.key and not (policy and key == "unix:"):
             raise Unreadable(f"its {column} is empty")
+        self._has_outside_client |= not client.is_proxy
         name = policy.describe(str(client.ip or client.key), extras) if policy else client.key or None
         return self._numbers.setdefault(name, len(self._numbers))
 
 
+def _check_for_other_clients(head: list[LogLine], column: str) -> None:
+    """Where every client is on a private network. One public address beside them may be the server's own."""
+    found = (_BEHIND_PRIVATE.parse(word) for _, text in head for word in _MAY_BE_ADDRESS.findall(text[:10_000]))
+    if len(public := {each.key for each in found if each.ip and not each.is_proxy}) > 1:
+        raise ValueError(
+            f"every address in {column} may be a proxy's, and the lines hold others, such as {min(public)}. Name the "
+            "clients' column with --key, after describing the line with --format if it has none"
+        )
+
+
 def _arrival(response: int, duration: str) -> int:
     """A log in whole seconds stays so, since it does not show when in its second the response was."""
-    seconds = float(duration) if re.fullmatch(r"[0-9]{1,6}\.[0-9]+", duration) else 0
+    seconds = float(duration.replace(",", ".")) if re.fullmatch(r"[0-9]{1,6}[.,][0-9]+", duration) else 0
     return max(0, response - (round(seconds * SECOND) if response % SECOND else round(seconds) * SECOND))
 
 

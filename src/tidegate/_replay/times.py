@@ -17,11 +17,12 @@ _MONTHS = {name[:length]: number for number, name in enumerate(_MONTH_NAMES.spli
 # In hours. CST, IST, BST and the like stand for several zones each, so only --tz can settle them.
 _ZONES = {"Z": 0, "UTC": 0, "GMT": 0, "PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "EST": -5, "EDT": -4, "WET": 0}
 _ZONES |= {"WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "AEST": 10, "AEDT": 11}
-ZONE_COLUMNS = ("tz", "timezone", "time_zone", "utc_offset")
+_OTHER_ZONES = "(?:AC|AK|AW|NZ|SA|[A-Z])[SD]T|MSK|[CEW]AT|HKT|PKT|WIB|WITA?|MES?T"
+PARTS_OF_TIME = ("tz", "zone", "timezone", "time_zone", "offset", "utc_offset", "ampm", "am_pm", "am/pm")  # Columns.
 # What may be left of a time after its first word.
 REST_OF_TIME = (
-    r"(?: \d\d?:\d\d(?::\d\d)?(?![\d:a-f]))?(?:[.,]\d+)?(?: ?[AaPp][Mm]\b)?"
-    rf"(?: ?(?:{'|'.join(_ZONES)}|(?:AC|AK|NZ|[A-Z])[SD]T)\b)?(?: ?[+-]\d\d:?\d\d\b|[+-]\d\d?\b)?"
+    r"(?: \d\d?:\d\d(?::\d\d)?(?![\d:a-f]))?(?:[.,]\d+)?(?: ?[AaPp]\.?[Mm]\b\.?)?"
+    rf"(?: ?(?:{'|'.join(_ZONES)}|{_OTHER_ZONES})\b)?(?: ?[+-]\d\d:?\d\d\b|[+-]\d\d?\b)?"
 )
 
 _NUMBER = re.compile(r"(?![1-9]\d{0,2},\d{3}$)\d{1,19}(?:[.,]\d{0,30})?", re.ASCII)  # 1,500 may be thousands.
