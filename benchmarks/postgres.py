@@ -73,8 +73,9 @@ def idle_keys(server: servers.Postgres) -> Iterator[Result]:
         server("VACUUM idle")
         return server("SELECT pg_table_size('idle')")[0][0] / 1e6
 
-    def longest_call_until_swept(busy: list[str]) -> float:
-        ((idle_since,),), longest = server("SELECT max(expires) FROM idle"), 0.0
+    def longest_call_until_swept(busy: list[str], pattern: str) -> float:
+        """It lasts until each row whose key matches has been swept or written again."""
+        ((idle_since,),), longest = server("SELECT max(expires) FROM idle WHERE key LIKE %s", pattern), 0.0
         with server.connect() as observer:
             while observer.execute("SELECT min(expires) <= %s FROM idle", [idle_since]).fetchone()[0]:
                 for key in busy:
@@ -94,13 +95,13 @@ def idle_keys(server: servers.Postgres) -> Iterator[Result]:
     copies = "SELECT 'idle:' || number, value, now() FROM (TABLE idle LIMIT 1) AS one, generate_series(1, %s) AS number"
     server(f"INSERT INTO idle {copies}", IDLE_KEYS)
     what, full, began = f"{IDLE_KEYS:,} keys that go idle", megabytes(), time.perf_counter()
-    longest = longest_call_until_swept(KEYS)
+    longest = longest_call_until_swept(KEYS, "idle:%")
     taken = time.perf_counter() - began
     ((left,),) = server("SELECT count(*) FROM idle WHERE key LIKE 'idle:%'")
     yield Result(f"{what}, rows left", f"swept in {taken:.0f} s", left, 0, at_most=True)
     yield Result(f"{what}, ms", "the longest call during the sweep", 1000 * longest, 50, at_most=True)
     yield size_left("while the keys that came last stay busy")
-    longest_call_until_swept([f"later:{key}" for key in KEYS])
+    longest_call_until_swept([f"later:{key}" for key in KEYS], "%")  # The blobs too, which last a minute.
     yield size_left("once those have gone idle too")
 
 

@@ -14,6 +14,7 @@ import psycopg
 import pytest
 
 from tidegate import Limiter, StoreError, TokenBucket, open_store
+from tidegate._stores.base import Blob
 from tidegate._stores.postgres import PostgresConnection, _lock_id
 from tidegate.stores import Write, check
 
@@ -319,3 +320,21 @@ def test_one_key_is_not_written_while_a_rival_has_its_lock(postgres, table, exis
             rival.execute("SELECT pg_advisory_lock(%s)", [int.from_bytes(_lock_id(b"a"), signed=True)])
             assert not connection.update(["a"], lambda values, now: [Write("a", b"new", 60)])
     assert postgres(f"SELECT value FROM {table}") == [(b"old",)] * exists
+
+
+def test_blobs_that_came_after_a_flood_do_not_keep_the_file_long(postgres, table):
+    def pages():
+        postgres(f"VACUUM {table}")
+        return postgres(f"SELECT pg_relation_size('{table}') / 8192")[0][0]
+
+    def renew():
+        store.update_blob("head", lambda data, now: Blob((data or b"") + b"+", 60))
+
+    with contextlib.closing(open_store(postgres.url, table=table, timeout=20)) as store:
+        store.read_blobs(["head"])
+        postgres(f"INSERT INTO {table} SELECT 'idle' || n, '', 'infinity' FROM generate_series(1, 20000) AS n")
+        renew()
+        postgres(f"DELETE FROM {table} WHERE key LIKE 'idle%%'")
+        assert pages() > 100
+        renewals = eventually(lambda: renew() or (pages() < 10 and store.read_blobs(["head"])[0]))
+    assert set(renewals) == set(b"+") and len(renewals) > 1

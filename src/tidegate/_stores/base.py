@@ -28,6 +28,10 @@ class ReplyLost(Outage):
     late_results: Mapping[Command, Callable[[], Sequence[Result] | None]] = {}
 
 
+class RolledBack(Outage):
+    """The server ended a transaction because this process stalled in it. Nothing was written."""
+
+
 class Busy(Outage):
     """The call queued for 2 s, or for the store's timeout if that is longer, at a store that is answering.
 

@@ -27,10 +27,11 @@ from .base import (
     LastingWrite,
     Outage,
     ReplyLost,
+    RolledBack,
     Write,
 )
 from .batches import BatchingStore, VisitCells, limits_by_cell
-from .keyvalue_pool import FAILURES, ConnectionPool, RolledBack, describe
+from .keyvalue_pool import FAILURES, ConnectionPool, describe
 from .shared import tries
 from .url import DEFAULT_TIMEOUT, StoreUrl, read_timeout, whole_reader
 

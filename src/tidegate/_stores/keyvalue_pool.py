@@ -22,10 +22,6 @@ _SWEEP_EVERY, _SHORTEST_REST = 1.0, 0.005  # Seconds.
 _inherited: list[Connection] = []  # Closing or even collecting one could end the parent's session.
 
 
-class RolledBack(Outage):
-    """The server ended a transaction because this process stalled in it. Nothing was written."""
-
-
 def describe(error: BaseException) -> str:
     """One line, for a log."""
     return _without_passwords(" ".join(str(error).split()) or type(error).__name__)

@@ -5,14 +5,12 @@ Every writer takes an advisory lock for each of its keys, in one order. Unlike r
 exist yet, and are granted in the order in which they were asked for.
 """
 
-import functools
 import hashlib
-import itertools
 import math
 import re
 import struct
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 try:
     import psycopg
@@ -27,20 +25,45 @@ from .base import Change, Connection, DurableWrite, LastingWrite, Write
 from .postgres_session import Query, QueryFailed, Reply, Session
 from .url import StoreUrl
 
-_Column: TypeAlias = Sequence[bytes | None]
-
 _EPOCH = 946_684_800  # PostgreSQL counts microseconds from the year 2000.
 _SWEEP_ROWS = 1000
 _SWEEP_LOCK = int.from_bytes(b"tidesw")  # So that a fleet sweeps no harder than one process.
 
-_COMMIT_TO_DISK = Query("SELECT set_config('synchronous_commit', 'on', true)")
-_COMMIT_AS_CONFIGURED = Query("SELECT set_config('synchronous_commit', NULL, true)")
+_COMMIT_TO_DISK = "SELECT set_config('synchronous_commit', 'on', true)", ()
+_COMMIT_AS_CONFIGURED = "SELECT set_config('synchronous_commit', NULL, true)", ()
 
-_TYPE_IDS = {"text": 25, "bytea": 17, "bigint": 20, "timestamptz": 1184}
-_NAMES, _LOCKS, _SEEN, _NEW = ["text"], ["bigint"], ["text", "bytea"], ["text", "bytea", "timestamptz"]
-_FEW = 4  # Up to this many rows go as plain parameters, which is quicker. More go as an array for each column.
+_TEXT, _BYTEA, _BIGINT, _TIMESTAMPTZ = 25, 17, 20, 1184  # The ids of types.
 _NULL = struct.pack(">i", -1)
+_TRUE = "\x01"
 _LOCK_NOT_AVAILABLE = "55P03"
+
+# The session puts in the name of the table. Those for one key take no arrays, which is quicker.
+_READ_ONE = "SELECT clock_timestamp(), (SELECT value FROM @table WHERE key = $1)"
+_READ = "SELECT clock_timestamp(), (SELECT value FROM @table WHERE key = name) FROM unnest($1::text[]) AS name"
+# A write to one row looks at its latest version, whatever the snapshot, and so can take the lock itself.
+_LOCKED = "(SELECT pg_try_advisory_xact_lock($4))"
+_INSERT_ONE = f"INSERT INTO @table SELECT $1, $2, $3 WHERE {_LOCKED} ON CONFLICT DO NOTHING"
+_UPDATE_ONE = f"UPDATE @table SET value = $2, expires = $3 WHERE key = $1 AND value = $5 AND {_LOCKED}"
+# An updated row stays in its page. A blob never goes idle, so one that came after a flood would keep the file long.
+_MOVE_ONE = (
+    f"WITH old AS (DELETE FROM @table WHERE key = $1 AND value = $5 AND {_LOCKED} RETURNING key)"
+    " INSERT INTO @table SELECT key, $2, $3 FROM old"
+)
+_WRITE = (
+    "INSERT INTO @table (key, value, expires) SELECT * FROM unnest($1::text[], $2::bytea[], $3::timestamptz[])"
+    " WHERE NOT EXISTS (SELECT FROM unnest($4::text[], $5::bytea[]) AS seen (name, old)"
+    " WHERE (SELECT value FROM @table WHERE key = name) IS DISTINCT FROM old)"
+    " ON CONFLICT (key) DO UPDATE SET value = excluded.value, expires = excluded.expires"
+)
+_LOCK = (
+    "SELECT set_config('lock_timeout', $2, true), pg_advisory_xact_lock(id), set_config('lock_timeout', '0', true)"
+    " FROM unnest($1::bigint[]) AS id"
+)
+_SWEEP = (
+    "DELETE FROM @table WHERE ctid = ANY(ARRAY(SELECT ctid FROM @table WHERE expires < now()"
+    f" AND (SELECT pg_try_advisory_xact_lock({_SWEEP_LOCK} # '@table'::regclass::oid::bigint))"
+    f" ORDER BY expires LIMIT {_SWEEP_ROWS} FOR UPDATE SKIP LOCKED))"
+)
 
 _NAME = r"[a-z_][a-z0-9_]{0,54}"  # With room for its index's suffix.
 _ENCODE = "percent-encode any of @ / ? % or a space in its user name and password"
@@ -70,14 +93,11 @@ class PostgresConnection(Connection):
 
     def __init__(self, url: str, timeout: float) -> None:
         parameters, table = read_url(url)
-        self._table = table
-        self._lock_timeout = math.ceil(500 * timeout)  # In milliseconds.
-        locked = "(SELECT pg_try_advisory_xact_lock($4))"
-        self._update_sql = f"UPDATE {table} SET value = $2, expires = $3 WHERE key = $1 AND value = $5 AND {locked}"
-        self._insert_sql = f"INSERT INTO {table} SELECT $1, $2, $3 WHERE {locked} ON CONFLICT DO NOTHING"
-        self._session = Session(parameters, timeout)
+        # A wait for other writers ends with an answer, well before the server would seem to be silent.
+        self._lock_timeout = b"%dms" % math.ceil(500 * timeout)
+        self._session = Session(parameters, table, timeout)
         try:
-            prepare(self._session, self._table)
+            _prepare(self._session, table)
             self._session.settle_in(timeout)
         except BaseException:
             self.close()
@@ -92,14 +112,14 @@ class PostgresConnection(Connection):
 
     def update(self, keys: Sequence[str], change: Change) -> bool:
         session, names = self._session, [key.encode() for key in keys]
-        read = Query(_read_sql(self._table, len(names)), _columns(_NAMES, [names]))
+        read = (_READ_ONE, names) if len(names) == 1 else (_READ, [_array(_TEXT, names)])
         values, now = _values_and_time(*session.transact([read]))
         if not (writes := change(values, now)):
             return True
         if len(names) == 1:
-            attempt = [self._swap(writes[0], now, values[0])]
+            attempt = [_swap(writes[0], now, values[0])]
         else:
-            attempt = [self._lock(names), self._write(writes, now, names, values)]
+            attempt = [self._lock(names), _write(writes, now, names, values)]
         try:
             if session.transact(_durability(writes) + attempt)[-1].command_tuples:
                 return True
@@ -112,82 +132,44 @@ class PostgresConnection(Connection):
         values, now = _values_and_time(reply)
         writes = change(values, now)
         # With no condition, since the sweeper takes no such lock, and may remove a row that has expired.
-        session.commit([*_durability(writes), self._write(writes, now, [], [])] if writes else [])
+        session.commit([*_durability(writes), _write(writes, now, [], [])] if writes else [])
         return True
 
     def sweep(self) -> bool:
-        sql = (
-            f"DELETE FROM {self._table} WHERE ctid = ANY(ARRAY(SELECT ctid FROM {self._table} WHERE expires < now()"
-            f" AND (SELECT pg_try_advisory_xact_lock({_SWEEP_LOCK} # '{self._table}'::regclass::oid::bigint))"
-            f" ORDER BY expires LIMIT {_SWEEP_ROWS} FOR UPDATE SKIP LOCKED))"
-        )
-        (reply,) = self._session.transact([Query(sql)])
+        (reply,) = self._session.transact([(_SWEEP, ())])
         return reply.command_tuples == _SWEEP_ROWS
 
-    def _swap(self, write: Write, now: float, old: bytes | None) -> Query:
-        """A write to one row looks at its latest version, whatever the snapshot, and so can take the lock itself."""
-        row = [name := write.key.encode(), write.value, _expiry(now, write.ttl), _lock_id(name)]
-        return Query(self._insert_sql, row) if old is None else Query(self._update_sql, [*row, old])
-
     def _lock(self, names: Sequence[bytes]) -> Query:
-        return Query(_lock_sql(self._lock_timeout, len(names)), _columns(_LOCKS, [sorted(map(_lock_id, names))]))
+        return _LOCK, [_array(_BIGINT, sorted(map(_lock_id, names))), self._lock_timeout]
 
-    def _write(self, writes: Sequence[Write], now: float, names: _Column, values: _Column) -> Query:
-        """It writes all if each of the names has that value, and else none."""
-        new = zip(*[(key.encode(), value, _expiry(now, ttl)) for key, value, ttl in writes], strict=True)
-        parameters = _columns(_NEW, new) + _columns(_SEEN, [names, values])
-        return Query(_write_sql(self._table, len(writes), len(names)), parameters)
+
+def _swap(write: Write, now: float, old: bytes | None) -> Query:
+    name = write.key.encode()
+    row = [name, write.value, _expiry(now, write.ttl), _lock_id(name)]
+    if old is None:
+        return _INSERT_ONE, row
+    return _MOVE_ONE if name.startswith(b"!") else _UPDATE_ONE, [*row, old]
+
+
+def _write(writes: Sequence[Write], now: float, names: Sequence[bytes], values: Sequence[bytes | None]) -> Query:
+    """It writes all if each of the names has that value, and else none."""
+    return _WRITE, [
+        _array(_TEXT, [write.key.encode() for write in writes]),
+        _array(_BYTEA, [write.value for write in writes]),
+        _array(_TIMESTAMPTZ, [_expiry(now, write.ttl) for write in writes]),
+        _array(_TEXT, names),
+        _array(_BYTEA, values),
+    ]
 
 
 def _durability(writes: Sequence[Write]) -> list[Query]:
     kinds = set(map(type, writes))
-    return [_COMMIT_TO_DISK] if DurableWrite in kinds else [_COMMIT_AS_CONFIGURED] if LastingWrite in kinds else []
+    if DurableWrite in kinds:
+        return [_COMMIT_TO_DISK]
+    return [_COMMIT_AS_CONFIGURED] if LastingWrite in kinds else []
 
 
-@functools.lru_cache
-def _read_sql(table: str, count: int) -> str:
-    value = f"(SELECT value FROM {table} WHERE key = name)"
-    return f"SELECT clock_timestamp(), {value} FROM {_rows(_NAMES, count, itertools.count(1))} AS wanted (name)"
-
-
-@functools.lru_cache
-def _lock_sql(milliseconds: int, count: int) -> str:
-    """A wait for other writers ends with an answer, well before the server would seem to be silent."""
-    return (
-        f"SELECT set_config('lock_timeout', '{milliseconds}', true), pg_advisory_xact_lock(id),"
-        f" set_config('lock_timeout', '0', true) FROM {_rows(_LOCKS, count, itertools.count(1))} AS wanted (id)"
-    )
-
-
-@functools.lru_cache
-def _write_sql(table: str, written: int, seen: int) -> str:
-    numbers = itertools.count(1)
-    sql = f"INSERT INTO {table} (key, value, expires) SELECT * FROM {_rows(_NEW, written, numbers)} AS new"
-    if seen:
-        sql += (
-            f" WHERE NOT EXISTS (SELECT FROM {_rows(_SEEN, seen, numbers)} AS seen (name, old)"
-            f" WHERE (SELECT value FROM {table} WHERE key = name) IS DISTINCT FROM old)"
-        )
-    return f"{sql} ON CONFLICT (key) DO UPDATE SET value = excluded.value, expires = excluded.expires"
-
-
-def _rows(types: Sequence[str], count: int, numbers: Iterator[int]) -> str:
-    """SQL that gives a table, from parameters with the next numbers."""
-    if count > _FEW:
-        return f"unnest({', '.join(f'${next(numbers)}::{kind}[]' for kind in types)})"
-    columns = [[f"${next(numbers)}::{kind}" for _ in range(count)] for kind in types]
-    return f"(VALUES ({'), ('.join(map(', '.join, zip(*columns, strict=True)))}))"
-
-
-def _columns(types: Sequence[str], columns: Iterable[_Column]) -> list[bytes | None]:
-    """The parameters for `_rows`."""
-    parameters: list[bytes | None] = []
-    for kind, column in zip(types, columns, strict=True):
-        parameters += column if len(column) <= _FEW else [_array(_TYPE_IDS[kind], column)]
-    return parameters
-
-
-def _array(type_id: int, items: _Column) -> bytes:
+def _array(type_id: int, items: Sequence[bytes | None]) -> bytes:
     """In PostgreSQL's binary form: one dimension, which may hold nulls and starts at 1."""
     parts = [_NULL if item is None else len(item).to_bytes(4) + item for item in items]
     return struct.pack(">5i", 1, 1, type_id, len(items), 1) + b"".join(parts)
@@ -223,15 +205,10 @@ def read_url(text: str) -> tuple[dict[str, Any], str]:
     # With a bare "@" or "/" in it, part of the password is read as the host, the port or the database.
     after_password = re.sub(r"^\w+://([^@/]*@)?", "", url).partition("?")[0]
     is_ambiguous = re.match(r"\w+://[^@/]*\?\w+=[^@/]*@", url)  # An option with an "@", or a password with a "?".
-    if (
-        is_ambiguous
-        or "@" in after_password
-        or "\0" in url
-        or not re.fullmatch(r"[0-9,]*", str(parameters.get("port", "")))
-    ):
+    ports = [port for port in str(parameters.get("port", "")).split(",") if port]
+    has_bad_port = not all(re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536 for port in ports)
+    if is_ambiguous or has_bad_port or "@" in after_password or "\0" in url:
         raise ValueError(f"the PostgreSQL URL has a bad host or port; {_ENCODE}")
-    if not all(0 < int(port) < 65536 for port in str(parameters.get("port", "")).split(",") if port):
-        raise ValueError("the PostgreSQL URL has a bad host or port")
     return (parameters, ".".join(f'"{part}"' for part in table.split(".")))
 
 
@@ -255,52 +232,40 @@ def definition(table: str) -> list[str]:
     ]
 
 
-def prepare(session: Session, table: str) -> None:
-    role, comment, has_rights, hides_rows = _inspect(session, table)
-    if has_rights is None:
-        _create(session, table, role)
-        role, comment, has_rights, hides_rows = _inspect(session, table)
-    if not comment.startswith(_MARK):
-        raise StoreError(f"the table {table} is not marked as tidegate's; name another with ?table=NAME")
-    if comment != f"{_MARK}{_VERSION}":
-        raise StoreError(f"the table {table} is in {comment}, and this tidegate knows only {_VERSION}")
-    if not has_rights:
-        raise StoreError(f"the role may not use the table. Have its owner run:\n{_grant(table, role)};")
-    if hides_rows:
-        cure = f"ALTER TABLE {table} DISABLE ROW LEVEL SECURITY"
-        raise StoreError(f"row-level security applies to the table. Have its owner run:\n{cure};")
-
-
-class _TableFacts(NamedTuple):
-    role: str  # The session's.
-    comment: str
-    has_rights: bool | None  # None if there is no table.
-    hides_rows: bool
-
-
-def _inspect(session: Session, table: str) -> _TableFacts:
+def _prepare(session: Session, table: str) -> None:
     try:
-        (reply,) = session.transact([Query(_INSPECT, [table.encode()])])
+        (facts,) = session.transact([(_INSPECT, [table.encode()])])
     except QueryFailed as refusal:
         if refusal.code in _MAY_NOT_CREATE:
             raise StoreError(f"{refusal}; the role needs USAGE on it") from None
         raise
-    role, comment, rights, hides_rows = (reply.get_value(0, column) or b"" for column in range(4))
-    return _TableFacts(role.decode(), comment.decode(), rights == b"\x01" if rights else None, hides_rows == b"\x01")
+    role, comment, has_rights, hides_rows = ((facts.get_value(0, column) or b"").decode() for column in range(4))
+    if not has_rights:  # It is null if there is no table.
+        _create(session, table, role)
+        return _prepare(session, table)
+    if not comment.startswith(_MARK):
+        raise StoreError(f"the table {table} is not marked as tidegate's; name another with ?table=NAME")
+    if comment != f"{_MARK}{_VERSION}":
+        raise StoreError(f"the table {table} is in {comment}, and this tidegate knows only {_VERSION}")
+    if has_rights != _TRUE:
+        raise StoreError(f"the role may not use the table. Have its owner run:\n{_grant(table, role)};")
+    if hides_rows == _TRUE:
+        cure = f"ALTER TABLE {table} DISABLE ROW LEVEL SECURITY"
+        raise StoreError(f"row-level security applies to the table. Have its owner run:\n{cure};")
 
 
 def _create(session: Session, table: str, role: str) -> None:
     """Of workers that start together, one makes it while the others wait for the lock."""
     create = f"BEGIN {'; '.join(definition(table))}; EXCEPTION WHEN duplicate_table THEN NULL; END"
     try:
-        lock = Query(f"SELECT pg_advisory_xact_lock({_SET_UP_LOCK})")
-        _, reply = session.begin([lock, Query(_ELSEWHERE, [table.strip('"').encode()])])
+        lock = f"SELECT pg_advisory_xact_lock({_SET_UP_LOCK})", ()
+        _, reply = session.begin([lock, (_ELSEWHERE, [table.strip('"').encode()])])
         if other := reply.get_value(0, 0):  # A name with a schema finds none.
             raise StoreError(
                 f"tidegate's table {other.decode()} is not on this role's search_path, and a second would be a second"
                 f" budget; share it with ?table={other.decode()}, or name this role's own with ?table=SCHEMA.NAME"
             )
-        session.commit([Query(f"DO $${create}$$")])
+        session.commit([(f"DO $${create}$$", ())])
     except QueryFailed as refusal:
         if refusal.code not in _MAY_NOT_CREATE:
             raise

@@ -3,26 +3,27 @@
 It uses psycopg's libpq layer, since the layer above would wait for ever for a server that has stopped.
 """
 
-import itertools
 import math
 import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import psycopg
 from psycopg import pq
 
 from .._core.errors import StoreError
-from .base import Outage
-from .keyvalue_pool import RolledBack
+from .base import Outage, RolledBack
 from .pool import poller
 
+Query: TypeAlias = tuple[str, Sequence[bytes | None]]  # SQL, and its parameters in binary form.
 Reply: TypeAlias = pq.abc.PGresult
 
 SET_UP_TIMEOUT = 2  # Seconds for each step of connecting, unless the store's timeout is longer.
 
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED", ()
+_COMMIT = "COMMIT", ()
 _IDLE_TOO_LONG = "25P03"
 _BINARY, _ERROR, _SYNC = pq.Format.BINARY, pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.PIPELINE_SYNC
 # libpq gives no SQLSTATE for a failure to connect.
@@ -35,11 +36,6 @@ _MISTAKE = re.compile(
     r"|Passwort-Auth|autentificación password|par mot de passe|con password|パスワード認証|პაროლით|password 인증"
     r"|по паролю|Lösenordsaut|допомогою пароля|Password 认证"
 )
-
-
-class Query(NamedTuple):
-    sql: str
-    parameters: Sequence[bytes | None] = ()  # In binary form.
 
 
 class QueryFailed(Outage):
@@ -55,69 +51,80 @@ class QueryFailed(Outage):
 class Session:
     """`timeout` is how long the server may be silent. Time spent in this process does not count."""
 
-    def __init__(self, parameters: dict[str, Any], timeout: float) -> None:
+    def __init__(self, parameters: dict[str, Any], table: str, timeout: float) -> None:
+        self._table = table
         self.timeout = max(timeout, SET_UP_TIMEOUT)
         self._connection = _connect(parameters, self.timeout)
         self._libpq = self._connection.pgconn
+        self._libpq.enter_pipeline_mode()
         self._poll = poller(self._libpq.socket)
         self._prepared: dict[str, bytes] | None = None  # The name of each statement, if the server will keep them.
-        self._names = (b"tidegate_%d" % number for number in itertools.count())
-        self._preamble = self._begin(self.timeout)  # What starts each transaction, unless the server keeps that too.
+        # What starts each transaction, unless the server keeps that too.
+        self._preamble = [_BEGIN, _settings(self.timeout, is_local=True)]
 
     def settle_in(self, timeout: float) -> None:
         """A pooler such as PgBouncer makes up a process id. Behind one, nothing may outlast a transaction."""
-        (reply,) = self.transact([Query("SELECT pg_backend_pid()")])
+        (reply,) = self.transact([("SELECT pg_backend_pid()", ())])
         if int.from_bytes(reply.get_value(0, 0) or b"") == self._libpq.backend_pid:
             self.transact([_settings(timeout, is_local=False)])
             self._prepared, self._preamble = {}, []
         else:
-            self._preamble = self._begin(timeout)
+            self._preamble = [_BEGIN, _settings(timeout, is_local=True)]
         self.timeout = timeout
-
-    @staticmethod
-    def _begin(timeout: float) -> list[Query]:
-        return [Query("BEGIN ISOLATION LEVEL READ COMMITTED"), _settings(timeout, is_local=True)]
 
     def transact(self, statements: Sequence[Query]) -> list[Reply]:
         """A whole transaction."""
         if not self._preamble:
             return self._exchange(statements)
-        return self._exchange([*self._preamble, *statements, Query("COMMIT")])[len(self._preamble) : -1]
+        return self._exchange([*self._preamble, *statements, _COMMIT])[len(self._preamble) : -1]
 
     def begin(self, statements: Sequence[Query]) -> list[Reply]:
-        return self._exchange([*(self._preamble or [Query("BEGIN")]), *statements])[-len(statements) :]
+        return self._exchange([*(self._preamble or [_BEGIN]), *statements])[-len(statements) :]
 
     def commit(self, statements: Sequence[Query]) -> None:
-        self._exchange([*statements, Query("COMMIT")])
+        self._exchange([*statements, _COMMIT])
 
     def roll_back(self) -> None:
         """After a `QueryFailed`, makes the session fit for use again."""
         if self._libpq.transaction_status != pq.TransactionStatus.IDLE:
-            self._exchange([Query("ROLLBACK")])
+            self._exchange([("ROLLBACK", ())])
 
     def close(self) -> None:
         self._connection.close()
 
     def _exchange(self, statements: Sequence[Query]) -> list[Reply]:
-        libpq = self._libpq
-        replies: list[Reply] = []
-        failure = None
+        libpq, prepared = self._libpq, self._prepared
         try:
-            libpq.enter_pipeline_mode()
-            expected = [each for statement in statements for each in self._send(statement)]
-            libpq.pipeline_sync()
+            for sql, _ in statements:
+                if prepared is not None and sql not in prepared:
+                    name = b"tidegate_%d" % len(prepared)
+                    libpq.send_prepare(name, self._with_table(sql))
+                    self._sync()
+                    prepared[sql] = name
+            for sql, parameters in statements:
+                formats = [_BINARY] * len(parameters)
+                if prepared is None:
+                    libpq.send_query_params(self._with_table(sql), parameters, None, formats, _BINARY)
+                else:
+                    libpq.send_query_prepared(prepared[sql], parameters, formats, _BINARY)
+            return self._sync()
+        except psycopg.Error as error:
+            raise Outage(str(error)) from None
+
+    def _with_table(self, sql: str) -> bytes:
+        return sql.replace("@table", self._table).encode()
+
+    def _sync(self) -> list[Reply]:
+        """The replies to all that has been sent. An error of the server's says more than the hang-up after it."""
+        libpq, replies, failure = self._libpq, [], None
+        libpq.pipeline_sync()
+        try:
             while libpq.flush():
                 self._wait(poller(libpq.socket, or_room=True))
-            for prepares in expected:
-                reply = self._receive()
-                if reply.status == _ERROR:
+            while (status := (reply := self._receive()).status) != _SYNC:
+                replies.append(reply)
+                if status == _ERROR:
                     failure = failure or QueryFailed(reply)
-                if not prepares:
-                    replies.append(reply)
-                elif failure and self._prepared:
-                    del self._prepared[prepares]
-            if (end := self._receive()).status != _SYNC:  # The commit has failed.
-                raise QueryFailed(end)
         except (psycopg.Error, Outage) as error:
             if failure and failure.code == _IDLE_TOO_LONG:
                 raise RolledBack(str(failure)) from None
@@ -125,19 +132,6 @@ class Session:
         if failure:
             raise failure
         return replies
-
-    def _send(self, statement: Query) -> tuple[str, ...]:
-        """For each reply that it will bring, the SQL that it prepares, or "" for the statement's own."""
-        sql, parameters = statement
-        libpq, prepared, formats = self._libpq, self._prepared, [_BINARY] * len(parameters)
-        if prepared is None:
-            libpq.send_query_params(sql.encode(), parameters, None, formats, _BINARY)
-            return ("",)
-        if is_new := sql not in prepared:
-            prepared[sql] = next(self._names)
-            libpq.send_prepare(prepared[sql], sql.encode())
-        libpq.send_query_prepared(prepared[sql], parameters, formats, _BINARY)
-        return (sql, "") if is_new else ("",)
 
     def _receive(self) -> Reply:
         for _ in range(2):  # libpq puts a None after each statement's reply.
@@ -181,4 +175,4 @@ def _settings(timeout: float, is_local: bool) -> Query:
         "jit": "off",
     }
     calls = [f"set_config('{name}', '{value}', {is_local})" for name, value in settings.items()]
-    return Query(f"SELECT {', '.join(calls)}")
+    return f"SELECT {', '.join(calls)}", ()
