@@ -22,7 +22,7 @@ from web import LIMIT, RateLimitMiddleware, requests_to, starlette
 
 from tidegate import Limiter, TokenBucket, remove_store
 from tidegate._core.messages import HIT, Call, Command
-from tidegate._stores.redis.script import ScriptCall
+from tidegate._stores.redis.script import ScriptCall, sha1
 
 PREFETCH = 0.05
 FLEET_LIMIT, FLEET_SIZE, FLEET_SECONDS = 20_000, 4, 8
@@ -153,6 +153,10 @@ def skewed_keys(server: Any) -> Iterator[Result]:
         yield Result(f"one Redis core, Zipf keys of skew {skew}", detail, on / off)
 
 
+def without_framing(word: bytes) -> bytes:
+    return word.partition(b"\r\n")[2].removesuffix(b"\r\n")
+
+
 def connection_layer(server: Any) -> Iterator[Result]:
     """redis-py gets requests that are already packed, and its replies are not read."""
     limiter, loop = limiter_on(server, TokenBucket(f"{COUNT}/day")), asyncio.new_event_loop()
@@ -160,7 +164,7 @@ def connection_layer(server: Any) -> Iterator[Result]:
     (limit,), arguments = limiter._backend.limits, {}
     for key in KEYS:
         request = ScriptCall(limiter._backend.store._settings, Command(HIT, [Call(limit, key, 1)], None))
-        arguments[key] = request.script.digest, 1, *request.keys, request.packed
+        arguments[key] = sha1(request.script), 1, *map(without_framing, [request.keys, request.argument])
     client, async_client = redis.Redis.from_url(server.url), redis.asyncio.Redis.from_url(server.url)
     pairs: dict[str, tuple[Run, Callable[[], float]]] = {
         "one caller": (

@@ -218,7 +218,7 @@ def test_logs(log, tmp_path, capsys):
 @pytest.mark.native
 def test_the_shm_opener(shm_url):
     open_store(shm_url, size="64kB")
-    dice, path = random.Random(0), Path(shm._path(shm_url.removeprefix("shm://")))
+    dice, path = random.Random(0), Path(shm.path_of(shm_url.removeprefix("shm://")))
     whole, size, opened = path.read_bytes(), shm._HEADER.size, 0
     for _ in range(2000 * SCALE):
         header = bytearray(whole[:size])

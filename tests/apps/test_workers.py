@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tidegate._stores.shm import ShmSettings
+from tidegate._stores.shm import path_of
 
 from tests.support.http import storm
 from tests.support.servers import ROOT, Nginx, Program, eventually
@@ -90,7 +90,7 @@ def running(code, command, folder):
 
 
 def files_of(server):
-    stem = Path(ShmSettings("workers-").path)
+    stem = Path(path_of("workers-"))
     return list(stem.parent.glob(f"{stem.name.partition('workers-')[0]}workers-*-{server.process.pid}.table*"))
 
 
@@ -130,7 +130,7 @@ def test_what_is_shared_and_what_is_not(tmp_path):
 
 
 def test_the_next_server_removes_what_a_killed_one_left(tmp_path):
-    litter = [Path(ShmSettings(f"workers-0-{os.getpid()}.table").path + end) for end in ("", "+lock")]
+    litter = [Path(path_of(f"workers-0-{os.getpid()}.table") + end) for end in ("", "+lock")]
     for path in litter:
         path.touch(0o600)
     with running(APP, f"{GUNICORN} app:app", tmp_path) as server:

@@ -47,7 +47,7 @@ def test_shm(folder, shm_url):
     data = gzip.decompress((folder / "shm.gz").read_bytes())
     if shm.extension.SHM_LAYOUT not in data[:48]:
         pytest.skip("the file's locks are those of glibc on x86-64")
-    path = Path(shm._path(shm_url.removeprefix("shm://")))
+    path = Path(shm.path_of(shm_url.removeprefix("shm://")))
     path.touch(0o600)
     path.write_bytes(data)
     check(open_store(shm_url))
@@ -92,7 +92,7 @@ def write(folder):
     folder.mkdir()
     fill(url := "shm://fixture?size=8MB")
     assert all(map(crowd(url).hit, CROWD))
-    (folder / "shm.gz").write_bytes(gzip.compress(Path(shm._path("fixture")).read_bytes(), mtime=0))
+    (folder / "shm.gz").write_bytes(gzip.compress(Path(shm.path_of("fixture")).read_bytes(), mtime=0))
     remove_store(url)
     fill(store := open_store(f"sqlite:///{folder}/limits.db"))
     store.close()

@@ -62,7 +62,7 @@ def check(url):
 
 
 def blob_folder(shm_url):
-    return Path(shm._path(shm_url.removeprefix("shm://")) + "+posts")
+    return Path(shm.path_of(shm_url.removeprefix("shm://")) + "+posts")
 
 
 @pytest.mark.native

@@ -9,7 +9,7 @@ import prometheus_client
 import pytest
 
 from tidegate import Limiter, open_store
-from tidegate._stores import keyvalue_pool
+from tidegate._stores import keyvalue
 from tidegate._stores.postgres import PostgresConnection
 from tidegate._tracking.board import overview
 from tidegate.metrics import Prometheus
@@ -109,7 +109,7 @@ def test_sentinel_leads_to_the_next_master(server):
 
 def test_calls_go_on_sweeping(postgres_url, monkeypatch):
     sweeps = []
-    monkeypatch.setattr(keyvalue_pool, "_SWEEP_EVERY", 0)
+    monkeypatch.setattr(keyvalue, "_SWEEP_EVERY", 0)
     monkeypatch.setattr(PostgresConnection, "sweep", lambda self: sweeps.append(self) or True)
     with no_threads():
         limiter = warmed(on(f"{postgres_url}?timeout=20"))

@@ -68,7 +68,7 @@ def test_a_failure_to_connect_fails_all_who_wait(queue_up):
 
 def test_a_slow_connection_is_an_outage_and_a_full_pool_is_only_busy():
     pool, late = Scripted(timeout=0.02, size=1), Pooled()
-    pool._longest_wait = 0.05
+    pool.longest_wait = 0.05
     with pytest.raises(StillConnecting):
         pool.take()
     pool.connected(late)

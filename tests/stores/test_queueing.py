@@ -15,7 +15,7 @@ import pytest
 from tidegate import Concurrent, Limiter, SlidingLog, StoreError, open_store
 from tidegate._core.messages import HIT, PEEK, RESET, SETTLE, Call, Command
 from tidegate._runtime.runtime import ASYNC, BLOCKING, run_sync
-from tidegate._stores import Busy, Outage, batches, keyvalue, sqlite_cells
+from tidegate._stores import Busy, Outage, batches, sqlite_cells
 
 from tests.support.limiters import each_algorithm, each_way, gather, warmed
 from tests.support.servers import eventually
@@ -217,10 +217,10 @@ def test_other_writers_to_a_file_are_no_outage(sqlite_url, limiter_on, monkeypat
 
 @pytest.mark.parametrize("stall", [0.35, 1.3], ids=["briefly", "until the server frees its locks"])
 def test_a_worker_that_stalls_with_a_key_locked_is_no_outage(postgres_url, limiter_on, monkeypatch, stall):
-    name, change, runs, waiting = uuid.uuid4().hex, keyvalue._CellChange.change, [], []
+    name, change, runs, waiting = uuid.uuid4().hex, batches.VisitCells.run, [], []
     limiter, other = (warmed(limiter_on(postgres_url, name=name)) for _ in range(2))
 
-    def stalling(self, values, now):
+    def stalling(self, commands, now):
         if threading.current_thread() is threading.main_thread():
             runs.append(self)
             if len(runs) == 1:  # After this conflict, it locks first.
@@ -228,9 +228,9 @@ def test_a_worker_that_stalls_with_a_key_locked_is_no_outage(postgres_url, limit
             elif len(runs) == 2:
                 waiting.append(thread.submit(other.hit))
                 time.sleep(stall)
-        return change(self, values, now)
+        return change(self, commands, now)
 
-    monkeypatch.setattr(keyvalue._CellChange, "change", stalling)
+    monkeypatch.setattr(batches.VisitCells, "run", stalling)
     with ThreadPoolExecutor(1) as thread:
         assert outcome([limiter.hit(), waiting[0].result()]) == (2, 0)
     assert limiter.peek().remaining == 2

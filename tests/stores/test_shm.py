@@ -22,7 +22,7 @@ pytestmark = pytest.mark.native
 
 @pytest.fixture
 def path(shm_url):
-    return Path(shm._path(shm_url.removeprefix("shm://")))
+    return Path(shm.path_of(shm_url.removeprefix("shm://")))
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.native
 
 @pytest.fixture
 def path(shm_url):
-    return Path(shm._path(shm_url.removeprefix("shm://")))
+    return Path(shm.path_of(shm_url.removeprefix("shm://")))
 
 
 def is_exact(decision):
@@ -203,7 +203,7 @@ assert not any(limiter.hit(key) for key in range(6000))
 clock.advance(2 * 86_400)
 assert flood(range(70_000))
 limiter.block("someone", 10)
-print(os.path.getsize(shm._path("small")))
+print(os.path.getsize(shm.path_of("small")))
 """
 
 

@@ -24,7 +24,6 @@ from .._policy.fields import known
 from .._policy.values import MeantKey, keys_for, network_for, shown_ban_key, shown_key, why_not
 from .._runtime.runtime import BLOCKING, run_sync
 from .._stores import BaseStore, StoreUrl, open_store
-from .._stores.memory import MemorySettings
 from .._stores.opening import read_settings
 from .._tracking.summary import join
 from .terminal import time_span
@@ -38,7 +37,7 @@ def warn(text: str) -> None:
 
 def open_shared(url: str | None) -> BaseStore:
     """The store that the workers use."""
-    if not url or isinstance(read_settings(url, {}), MemorySettings):
+    if not url or not read_settings(url, {}).capabilities.shared:
         raise ValueError("this store keeps its counts inside each server process, where no other can reach them")
     store = open_store(url, **({} if "timeout" in StoreUrl.parse(url).options else {"timeout": _TIMEOUT}))
     assert isinstance(store, BaseStore)

@@ -100,12 +100,12 @@ def table_of(server: int) -> BaseStore:
     import fcntl
     import subprocess
 
-    from .._stores.shm import ShmSettings
+    from .._stores.shm import path_of
     from .._stores.shm_files import open_private
 
     # Containers may share /dev/shm, and have the same process ids.
     namespace = os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns/pid") else 0
-    path = ShmSettings(name := f"workers-{namespace}-{server}.table").path
+    path = path_of(name := f"workers-{namespace}-{server}.table")
     _remove_litter(path[: path.rindex(name)] + "workers-*.table")
     lock = open_private(path + _LOCK, os.O_CREAT | os.O_APPEND)
     fcntl.flock(lock, fcntl.LOCK_SH)

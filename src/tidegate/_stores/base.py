@@ -80,13 +80,12 @@ class Occupancy(NamedTuple):
     entries: float
 
 
-class Settings(Protocol):
+class Settings(NamedTuple):
     """A store's address and options, checked. Equal settings are the same store."""
 
-    @property
-    def capabilities(self) -> Capabilities: ...
-
-    def open(self) -> "BaseStore": ...
+    kind: Callable[..., "BaseStore"]
+    arguments: tuple[Any, ...]
+    capabilities: Capabilities
 
 
 class Store:

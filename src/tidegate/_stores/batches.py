@@ -6,7 +6,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from .._core.clock import monotonic
 from .._core.engine import Cell, visit
@@ -19,7 +19,7 @@ from .._runtime.background import Chore, weakly
 from .._runtime.loops import Loop, Promise, call_from_thread
 from .._runtime.runtime import Runtime
 from .base import Busy, Outage
-from .shared import SharedStore, afresh
+from .shared import NO_TURN, SharedStore, afresh
 
 _MOST_COMMANDS = 512  # In one visit, so that other processes get their turns.
 _TICK = 0.05  # Seconds between looks for calls that have queued for too long.
@@ -57,13 +57,14 @@ class VisitCells:
 class _QueuedCall:
     """A task waits for a promise, and a thread for a lock."""
 
-    __slots__ = ("command", "done", "outcome", "since")
     outcome: Results | BaseException
 
-    def __init__(self, command: Command, since: float, done: Promise[None] | threading.Lock) -> None:
+    def __init__(self, command: Command, since: float, loop: Loop | None) -> None:
         self.command = command
         self.since = since
-        self.done = done
+        self.done: Promise[None] | threading.Lock = Promise(loop) if loop else threading.Lock()
+        if not isinstance(self.done, Promise):
+            self.done.acquire()
 
 
 class BatchingStore(SharedStore, fork.Forkable):
@@ -94,23 +95,19 @@ class BatchingStore(SharedStore, fork.Forkable):
             self._health.check()
         if (thread := threading.get_ident()) in self._inside:  # A signal handler or a finalizer cannot wait for it.
             return self._answer([command])[0]
-        if loop := runtime.loop():
-            promise: Promise[None] = Promise(loop)
-            self._waiting.append(place := _QueuedCall(command, self._queue_time, promise))
-            if not self._is_crew_called:
-                self._inside.add(thread)
-                self._leave(thread)
-            await promise
+        loop = runtime.loop()
+        try:
+            self._inside.add(thread)
+            if not loop and self._start_alone(thread, command):
+                return self._answer([command])[0]
+            place = _QueuedCall(command, self._queue_time, loop)
+            self._waiting.append(place)
+        finally:
+            self._leave(thread)
+        if isinstance(place.done, Promise):
+            await place.done
         else:
-            try:
-                self._inside.add(thread)
-                if self._start_alone(thread, command):
-                    return self._answer([command])[0]
-                (done := threading.Lock()).acquire()
-                self._waiting.append(place := _QueuedCall(command, self._queue_time, done))
-            finally:
-                self._leave(thread)
-            self._block(place, done)
+            place.done.acquire()
         if isinstance(place.outcome, BaseException):
             raise afresh(place.outcome)
         return place.outcome
@@ -131,16 +128,8 @@ class BatchingStore(SharedStore, fork.Forkable):
         """True if a blocking call need not wait, and makes its visit itself."""
         with self._queue_lock:
             if may_start := not self._waiting and self._may_start(command):
-                self._visits[thread] = limits_by_cell([command]) if self._most_visits > 1 else {}
+                self._visits[thread] = limits_by_cell([command])
             return may_start
-
-    def _block(self, place: _QueuedCall, done: threading.Lock) -> None:
-        try:
-            done.acquire()
-        except BaseException:
-            with self._queue_lock, suppress(ValueError):
-                self._waiting.remove(place)
-            raise
 
     def _may_start(self, command: Command) -> bool:
         if not self._visits:
@@ -228,7 +217,7 @@ class BatchingStore(SharedStore, fork.Forkable):
         try:
             results = self._visit(commands)
         except Outage as outage:
-            self._health.fail(outage, commands[0])
+            raise self._health.note(outage, commands[0]) from None
         self._answered_at = self._queue_time
         return results
 
@@ -242,7 +231,7 @@ class BatchingStore(SharedStore, fork.Forkable):
                 late.append(self._waiting.popleft())
         for place in late:
             kind = Busy if self._answered_at > place.since else Outage
-            place.outcome = self._health.note(kind(f"a call got no turn within {self.longest_wait:g} s"), place.command)
+            place.outcome = self._health.note(kind(NO_TURN % self.longest_wait), place.command)
         _deliver(late)
         return _TICK if self._waiting else None
 

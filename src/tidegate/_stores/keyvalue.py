@@ -5,19 +5,23 @@ It borrows a connection for each visit, tries again after a conflict, and tells 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from .._core.clock import monotonic
 from .._core.codec import decode_cell, decode_post, encode_cell, encode_name, encode_post, text_name
 from .._core.engine import Cell
 from .._core.errors import StoreError
-from .._core.limits import MAX_LIMITS
+from .._core.limits import MAX_LIMITS, Limit
 from .._core.messages import DONE, HIT, PEEK, TAKE, UNBLOCK, Command, Results
 from .._core.numbers import NEVER, SECOND, microseconds
+from .._runtime.background import Chore, weakly
+from .._runtime.log import WarnOnce
 from .base import (
-    BaseStore,
     BlobChange,
     Busy,
     Capabilities,
@@ -28,10 +32,11 @@ from .base import (
     Outage,
     ReplyLost,
     RolledBack,
+    Settings,
     Write,
 )
 from .batches import BatchingStore, VisitCells, limits_by_cell
-from .keyvalue_pool import FAILURES, ConnectionPool, describe
+from .pool import Pool, Pooled
 from .shared import tries
 from .url import DEFAULT_TIMEOUT, StoreUrl, read_timeout, whole_reader
 
@@ -39,38 +44,26 @@ _MOST_CONNECTIONS = 1000
 _CLOCK_SLACK = 1.0  # For a server whose expiry runs a little ahead of the clock that it reports.
 _LASTING_FROM = 3600 * SECOND  # A period.
 _PROBE = Write("!probe", b"\x01", 1.0)
+_FAILURES = (Outage, OSError)  # What a connection raises in an outage.
+_SWEEP_EVERY, _SHORTEST_REST = 1.0, 0.005  # Seconds.
+
+_inherited: list[Connection] = []  # Closing or even collecting one could end the parent's session.
 
 
-@dataclass(frozen=True)
-class KeyValueSettings:
-    kind: type[Connection]
-    url: StoreUrl  # Without the options below.
-    timeout: float = DEFAULT_TIMEOUT
-    max_connections: int = 4
-
-    @property
-    def capabilities(self) -> Capabilities:
-        return Capabilities(shared=True, multi_key=self.kind.multi_key)
-
-    def open(self) -> BaseStore:
-        return KeyValueStore(self)
-
-    def connect(self) -> Connection:
-        return self.kind(self.url.in_full(), self.timeout)
-
-
-def keyvalue_settings(kind: type[Connection], url: StoreUrl) -> KeyValueSettings:
+def keyvalue_settings(kind: type[Connection], url: StoreUrl) -> Settings:
     url, options = url.take(timeout=read_timeout, max_connections=whole_reader(1, _MOST_CONNECTIONS))
     kind.check_url(url.in_full())
-    return KeyValueSettings(kind, url, **options)
+    arguments = kind, url, options.get("timeout", DEFAULT_TIMEOUT), options.get("max_connections", 4)
+    return Settings(KeyValueStore, arguments, Capabilities(shared=True, multi_key=kind.multi_key))
 
 
 class KeyValueStore(BatchingStore):
-    def __init__(self, settings: KeyValueSettings) -> None:
-        most_cells = MAX_LIMITS if settings.kind.multi_key else 1
-        super().__init__(label := repr(settings.url), settings.timeout, settings.max_connections, most_cells)
-        self._grace = self.timeout + _CLOCK_SLACK
-        self._pool = ConnectionPool(settings.connect, label, self.timeout, settings.max_connections)
+    def __init__(self, kind: type[Connection], url: StoreUrl, timeout: float, max_connections: int) -> None:
+        super().__init__(repr(url), timeout, max_connections, MAX_LIMITS if kind.multi_key else 1)
+        # A value outlives its cell by this. With less, a key could be written and expire between another's read and
+        # write, and seem never to have changed.
+        self._grace = timeout + _CLOCK_SLACK
+        self._pool = _ConnectionPool(partial(kind, url.in_full(), timeout), self.label, timeout, max_connections)
 
     def close(self) -> None:
         self._pool.retire()
@@ -81,14 +74,31 @@ class KeyValueStore(BatchingStore):
                 raise StoreError(f"{self.label} can change only one key at a time")
             parts = [first.replace(calls=[call]) for call in first.calls]  # Changes do not depend on each other.
             return [[self._visit([part])[0][0] for part in parts]]
-        visit = _CellChange(commands, self._grace)
+        limits = limits_by_cell(commands)
+        keys = {name: text_name(encode_name(limit, name[1])) for name, limit in limits.items()}
+        results: list[Results] = []  # Of the last run of `change`.
+
+        def change(values: Sequence[bytes | None], seconds: float) -> list[Write]:
+            now = first.clock.micros if first.clock else _micros(seconds)
+            cells = VisitCells()
+            for name, value in zip(limits, values, strict=True):
+                cells.loaded[name] = Cell() if value is None else decode_cell(limits[name], value)
+            results[:] = cells.run(commands, now)
+            writes = []
+            for name, limit in cells.claimed.items():
+                cell = cells.loaded[name]
+                idle_from = max(cell.expires, cell.blocked_until, now)
+                ttl = None if first.clock or idle_from >= NEVER else (idle_from - now) / SECOND + self._grace
+                writes.append(_kind_of_write(commands, limit)(keys[name], encode_cell(limit, cell), ttl))
+            return writes
+
         try:
-            self._update(visit.keys, visit.change)
+            self._update(list(keys.values()), change)
         except ReplyLost as lost:
-            pairs = zip(commands, visit.results, strict=False)
+            pairs = zip(commands, results, strict=False)
             lost.late_results = {each: partial(_lease_receipts, each, got) for each, got in pairs if not each.clock}
             raise
-        return visit.results
+        return results
 
     def probe(self, command: Command) -> None:
         """It has to write, or a read-only server would look sound."""
@@ -114,9 +124,8 @@ class KeyValueStore(BatchingStore):
             if not (blob := change(_unexpired(values[0], now), now)):
                 return []
             ttl = None if blob.seconds is None else blob.seconds + self._grace
-            return [
-                (DurableWrite if durable else Write)(_blob_key(name), encode_post(blob.expiry(now), blob.data), ttl)
-            ]
+            kind = DurableWrite if durable else Write
+            return [kind(_blob_key(name), encode_post(blob.expiry(now), blob.data), ttl)]
 
         with self._errand():
             self._update([_blob_key(name)], write)
@@ -124,11 +133,24 @@ class KeyValueStore(BatchingStore):
     def _update(self, keys: Sequence[str], change: Change, may_reconnect: bool = True) -> None:
         """Raises `Busy` if other callers kept it from its turn, and any other `Outage` if the store failed."""
         loan = self._pool.take()
-        began, watched = monotonic(), _WatchedChange(change)
+        began = monotonic()
+        writes: Sequence[Write] | None = None  # Once the current try has come that far.
+
+        def watched(values: Sequence[bytes | None], now: float) -> Sequence[Write]:
+            nonlocal writes
+            writes = change(values, now)
+            return writes
+
         try:
-            is_done = any(watched.try_on(loan.connection, keys) for _ in tries(self.longest_wait))
-        except FAILURES as failure:
-            cause, is_rolled_back = describe(failure), isinstance(failure, RolledBack)
+            for _ in tries(self.longest_wait):
+                writes = None
+                is_done = loan.connection.update(keys, watched)
+                if is_done is True and writes is not None:
+                    break
+                if is_done is not False:
+                    raise TypeError("a Connection's update must call change, and return True or False")
+        except _FAILURES as failure:
+            cause, is_rolled_back = _describe(failure), isinstance(failure, RolledBack)
         except BaseException:
             self._pool.discard(loan)
             raise
@@ -138,12 +160,18 @@ class KeyValueStore(BatchingStore):
                 raise Busy(f"other writers left no turn within {self.longest_wait:g} s")
             return
         # A connection that the server dropped while it was idle fails at once, before anything is written.
-        was_dropped = may_reconnect and not watched.has_writes and monotonic() - began < self.timeout / 2
+        was_dropped = may_reconnect and not writes and monotonic() - began < self.timeout / 2
         self._pool.retire(None if was_dropped or is_rolled_back else Outage(cause))
         self._pool.discard(loan)
         if not (was_dropped or is_rolled_back):
-            raise (ReplyLost if watched.has_writes else Outage)(cause)
+            raise (ReplyLost if writes else Outage)(cause)
         self._update(keys, change, may_reconnect=False)
+
+
+def _kind_of_write(commands: Sequence[Command], limit: Limit) -> type[Write]:
+    if UNBLOCK in [command.operation for command in commands]:
+        return DurableWrite
+    return LastingWrite if limit.period >= _LASTING_FROM else Write
 
 
 def _lease_receipts(command: Command, results: Results) -> Results:
@@ -167,53 +195,84 @@ def _unexpired(value: bytes | None, now: int) -> bytes | None:
     return data if now < expiry else None
 
 
-class _WatchedChange:
-    """Notes how far an update has come."""
-
-    has_run = has_writes = False
-
-    def __init__(self, change: Change) -> None:
-        self._change = change
-
-    def try_on(self, connection: Connection, keys: Sequence[str]) -> bool:
-        """False after a conflict."""
-        self.has_run = self.has_writes = False
-        is_done = connection.update(keys, self)
-        if not isinstance(is_done, bool) or (is_done and not self.has_run):
-            raise TypeError(f"{type(connection).__name__}.update must call change, and return True or False")
-        return is_done
-
-    def __call__(self, values: Sequence[bytes | None], now: float) -> Sequence[Write]:
-        writes = self._change(values, now)
-        self.has_run, self.has_writes = True, bool(writes)
-        return writes
+def _describe(error: BaseException) -> str:
+    """One line, for a log."""
+    return _without_passwords(" ".join(str(error).split()) or type(error).__name__)
 
 
-class _CellChange:
-    """`change` may run many times, and `results` are those of the last. A value outlives its cell by `grace` seconds.
+def _without_passwords(text: str) -> str:
+    """A client library may quote the URL."""
+    return re.sub(r"(?<=://)\S*@|password=[^\s&]*", "", text)
 
-    With less, a key could be written and expire between another's read and write, and seem never to have changed.
-    """
 
-    def __init__(self, commands: Sequence[Command], grace: float) -> None:
-        self._commands, self._grace = commands, grace
-        self._limits = limits_by_cell(commands)
-        self._keys = {name: text_name(encode_name(limit, name[1])) for name, limit in self._limits.items()}
-        self.keys = list(self._keys.values())
-        self.results: list[Results] = []
+def _close(connection: Connection, owner: int) -> None:
+    if os.getpid() != owner:
+        _inherited.append(connection)
+        return
+    with suppress(*_FAILURES):
+        connection.close()
 
-    def change(self, values: Sequence[bytes | None], seconds: float) -> list[Write]:
-        clock = self._commands[0].clock
-        start, cells = clock.micros if clock else _micros(seconds), VisitCells()
-        for (name, limit), value in zip(self._limits.items(), values, strict=True):
-            cells.loaded[name] = Cell() if value is None else decode_cell(limit, value)
-        self.results = cells.run(self._commands, start)
-        is_durable = UNBLOCK in [command.operation for command in self._commands]
-        writes = []
-        for name, limit in cells.claimed.items():
-            cell = cells.loaded[name]
-            idle_from = max(cell.expires, cell.blocked_until, start)
-            ttl = None if clock or idle_from >= NEVER else (idle_from - start) / SECOND + self._grace
-            kind = DurableWrite if is_durable else LastingWrite if limit.period >= _LASTING_FROM else Write
-            writes.append(kind(self._keys[name], encode_cell(limit, cell), ttl))
-        return writes
+
+class _Loan(Pooled):
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.close = weakref.finalize(self, _close, connection, os.getpid())
+        self.close.atexit = False  # Prefetch gives its units back at exit.
+
+
+class _ConnectionPool(Pool[_Loan]):
+    """It also paces `Connection.sweep`. A call takes one step now and then, and leaves any backlog to a thread."""
+
+    def __init__(self, connect: Callable[[], Connection], label: str, timeout: float, size: int) -> None:
+        super().__init__(timeout, size)
+        self._open_connection, self._label = connect, label
+        self._wait_for_first = self.longest_wait  # The very first may have a table to make.
+        self._has_connected = False
+        self._sweep_due = 0.0
+        self._swept_generation = 0  # When the backlog was found.
+        self._backlog = Chore("sweep", weakly(self._work_on_backlog))
+        self._warn = WarnOnce()
+
+    def _connect(self) -> _Loan:
+        try:
+            connection = self._open_connection()
+        except (StoreError, OSError) as error:
+            if isinstance(error, _FAILURES) or self._has_connected:
+                raise Outage(_describe(error)) from None
+            raise StoreError(f"cannot use {self._label}: {_without_passwords(str(error))}") from None
+        self._has_connected, self._wait_for_first = True, self.timeout
+        return _Loan(connection)
+
+    def discard(self, connection: _Loan) -> None:
+        connection.close()
+        super().discard(connection)
+
+    def sweep_and_give_back(self, loan: _Loan) -> None:
+        """It sweeps only if a step is due."""
+        if (now := monotonic()) < self._sweep_due or self._backlog.is_running:
+            self.give_back(loan)
+            return
+        self._sweep_due = now + _SWEEP_EVERY
+        if self._sweep(loan):
+            self._swept_generation = loan.generation
+            self._backlog.schedule(_SHORTEST_REST)
+
+    def _sweep(self, loan: _Loan) -> bool:
+        """It raises nothing, since the call that lent its connection has been decided."""
+        try:
+            has_more = loan.connection.sweep()
+        except Exception as error:
+            self.discard(loan)
+            self._warn("%s could not be swept, and will grow until it can: %s", self._label, _describe(error))
+            return False
+        self._warn.rearm()
+        self.give_back(loan)
+        return has_more
+
+    def _work_on_backlog(self) -> float | None:
+        """Rests for as long as it works. If the store fails or is closed it stops, and a later call starts it again."""
+        began = monotonic()
+        with suppress(Outage):
+            if self.generation == self._swept_generation and self._sweep(self.take()):
+                return max(monotonic() - began, _SHORTEST_REST)
+        return None

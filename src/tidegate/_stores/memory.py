@@ -10,7 +10,7 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, NoReturn, TypeAlias
+from typing import NoReturn, TypeAlias
 
 from .._core import arguments
 from .._core.clock import ManualClock, steady_now, wall_now
@@ -24,7 +24,7 @@ from .._native import NATIVE, extension
 from .._runtime import fork
 from .._runtime.log import log
 from .._runtime.runtime import Runtime
-from .base import BaseStore, BlobChange, Blocked, Capabilities, FastPath
+from .base import BaseStore, BlobChange, Blocked, Capabilities, FastPath, Settings
 from .url import StoreUrl, whole_reader
 
 _DEFAULT_MAX_KEYS = 1_000_000
@@ -47,21 +47,11 @@ shortages: set[tuple[str, int]] = set()  # Each store's label with what it has b
 _Address: TypeAlias = tuple[bytes, Canonical | int]
 
 
-class MemorySettings(NamedTuple):
-    max_keys: int = _DEFAULT_MAX_KEYS
-
-    @property
-    def capabilities(self) -> Capabilities:
-        return Capabilities()
-
-    def open(self) -> BaseStore:
-        return (_NativeStore if NATIVE else _PythonStore)(self.max_keys)
-
-
-def memory_settings(url: StoreUrl) -> MemorySettings:
+def memory_settings(url: StoreUrl) -> Settings:
     if url.path:
         raise ValueError("memory:// has no name or path; to share it, pass one open_store() result to each limiter")
-    return MemorySettings(**url.read(max_keys=whole_reader(1, 10**9)))
+    max_keys = url.read(max_keys=whole_reader(1, 10**9)).get("max_keys", _DEFAULT_MAX_KEYS)
+    return Settings(_NativeStore if NATIVE else _PythonStore, (max_keys,), Capabilities())
 
 
 class _MemoryStore(BaseStore):

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from .._core.numbers import quote
 from .._runtime import fork
 from .base import BaseStore, Connection, Settings, Store
-from .memory import MemorySettings, memory_settings
+from .memory import memory_settings
 from .url import StoreOptions, StoreUrl, with_options
 
 _SCHEMES = (
@@ -40,8 +40,8 @@ def store_for(source: object) -> BaseStore:
     if isinstance(source, BaseStore):
         return source
     settings = read_settings(source, {})
-    if isinstance(settings, MemorySettings):
-        return settings.open()
+    if not settings.capabilities.shared:
+        return _open(settings, source, {})
     known = _in_use.get(settings)
     store = known if known and not known.is_replaced() else _open(settings, source, {})
     with _lock:
@@ -61,8 +61,14 @@ def portable(store: BaseStore) -> object:
 
 def read_settings(source: object, options: StoreOptions) -> Settings:
     """It does not touch the store."""
+    if isinstance(source, Settings):  # A client cannot be pickled, so its settings travel in its place.
+        return source
     if not isinstance(source, str):
-        return _client_settings(source, options)
+        if not any(kind.__module__.startswith("redis.") for kind in type(source).__mro__):
+            raise TypeError(f"a store must be a URL, a Store or a redis-py client, not {type(source).__name__}")
+        from .redis import from_client, redis_settings
+
+        return redis_settings(from_client(source, options))
     url = StoreUrl.parse(with_options(source, options))
     family, _, _ = url.scheme.partition("+")
     if url.scheme == "memory":
@@ -76,9 +82,9 @@ def read_settings(source: object, options: StoreOptions) -> Settings:
 
         return sqlite_settings(url)
     if family in ("redis", "rediss"):
-        from .redis import RedisSettings, from_url
+        from .redis import from_url, redis_settings
 
-        return RedisSettings(from_url(url))
+        return redis_settings(from_url(url))
     from .keyvalue import keyvalue_settings
 
     if family in ("postgres", "postgresql"):  # SQLAlchemy's URLs add a driver.
@@ -92,17 +98,8 @@ def read_settings(source: object, options: StoreOptions) -> Settings:
     )
 
 
-def _client_settings(client: object, options: StoreOptions) -> Settings:
-    if not any(kind.__module__.startswith(("redis.", f"{__package__}.redis")) for kind in type(client).__mro__):
-        raise TypeError(f"a store must be a URL, a Store or a redis-py client, not {type(client).__name__}")
-    from .redis import RedisSettings, from_client
-
-    # A client cannot be pickled, so its settings travel in its place.
-    return client if isinstance(client, RedisSettings) else RedisSettings(from_client(client, options))
-
-
 def _open(settings: Settings, source: object, options: StoreOptions) -> BaseStore:
-    store = settings.open()
+    store = settings.kind(*settings.arguments)
     store.settings, store.capabilities = settings, settings.capabilities
     if store.capabilities.shared:
         store.reopen = open_store

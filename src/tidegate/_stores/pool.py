@@ -20,6 +20,7 @@ from .._runtime.patience import LOOK_EVERY, Patience
 from .base import Busy, Outage
 from .shared import LONGEST_WAIT, afresh
 
+NO_ANSWER = "no answer within %g s"
 _PAUSE_AFTER_REFUSAL = 1.0  # Seconds before asking again a server that has no room for one more connection.
 _MOST_STEPS = 5  # An attempt to connect that has taken this many longest waits is stuck, and holds up no other.
 
@@ -56,8 +57,9 @@ class Pool(fork.Forkable, Generic[C]):
 
     def __init__(self, timeout: float, size: float = math.inf) -> None:
         self.generation = 0  # Connections of an earlier one are dropped when they come back.
+        self.timeout = timeout
         self._size = size
-        self._longest_wait = max(timeout, LONGEST_WAIT)
+        self.longest_wait = max(timeout, LONGEST_WAIT)
         self._wait_for_first = timeout  # With none open, nothing shows that the server is up.
         self._lock = fork.lock()
         self._handed_on = 0  # How many times a waiter has been given one.
@@ -85,9 +87,6 @@ class Pool(fork.Forkable, Generic[C]):
 
     def take(self) -> C:
         """It blocks. It raises `Busy` if the others keep all in use, and else why no connection could be made."""
-        return self.take_idle() or self._wait_in_turn()
-
-    def _wait_in_turn(self) -> C:
         with self._lock:
             if connection := self.take_idle():
                 return connection
@@ -97,7 +96,7 @@ class Pool(fork.Forkable, Generic[C]):
         outcome = None
         try:
             self._grow()
-            while not outcome and not patience.is_over(longest := self._longest_wait if self._open else for_first):
+            while not outcome and not patience.is_over(longest := self.longest_wait if self._open else for_first):
                 with suppress(queue.Empty):
                     outcome = waiter.get(timeout=LOOK_EVERY)
         finally:
@@ -109,7 +108,7 @@ class Pool(fork.Forkable, Generic[C]):
             return outcome
         if self._handed_on > handed_on or len(self._open) >= self._size:
             raise Busy(f"no connection was free within {longest:g} s")
-        raise copy.copy(self._failure) or StillConnecting(f"no answer within {longest:g} s")
+        raise copy.copy(self._failure) or StillConnecting(NO_ANSWER % longest)
 
     def give_back(self, connection: C) -> None:
         with self._lock:
@@ -154,7 +153,7 @@ class Pool(fork.Forkable, Generic[C]):
                 return
             if self._open and now < self._refused_until:
                 return
-            self._next_attempt = now + _MOST_STEPS * self._longest_wait
+            self._next_attempt = now + _MOST_STEPS * self.longest_wait
             add = partial(self._add, self.generation)
         if not background.start("connect", add):
             add()
@@ -174,15 +173,12 @@ class Pool(fork.Forkable, Generic[C]):
         self._grow()
 
     def _note_failure(self, error: Exception, generation: int) -> None:
+        """In an outage, such as too many connections, the waiters share those that are open."""
         with self._lock:
             if generation != self.generation:
                 return
             self._next_attempt, self._failure = 0.0, error if isinstance(error, StoreError) else None
-            if self._can_do_without(error) and any(each.generation == generation for each in self._open):
+            if isinstance(error, Outage) and any(each.generation == generation for each in self._open):
                 self._refused_until = monotonic() + _PAUSE_AFTER_REFUSAL
             else:
                 self._fail_waiters(error)
-
-    def _can_do_without(self, error: Exception) -> bool:
-        """Whether, after this failure to connect, the waiters may share the connections that are open."""
-        return False

@@ -15,7 +15,7 @@ from psycopg import pq
 
 from .._core.errors import StoreError
 from .base import Outage, RolledBack
-from .pool import poller
+from .pool import NO_ANSWER, poller
 
 Query: TypeAlias = tuple[str, Sequence[bytes | None]]  # SQL, and its parameters in binary form.
 Reply: TypeAlias = pq.abc.PGresult
@@ -144,7 +144,7 @@ class Session:
     def _wait(self, poll: Callable[[float], object]) -> None:
         # A slow signal handler can use up the first wait, and leave no time to look.
         if not (poll(1000 * self.timeout) or poll(0)):
-            raise Outage(f"no answer within {self.timeout:g} s")
+            raise Outage(NO_ANSWER % self.timeout)
         self._libpq.consume_input()
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import os
 import random
 import time
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from .._core.errors import StoreError
 from .._core.messages import HIT, Call, Command, Result
@@ -24,6 +25,7 @@ E = TypeVar("E", bound=BaseException)
 
 WARN_EVERY = 60  # Seconds, as are the next.
 LONGEST_WAIT = 2  # For a turn at a store that is answering, unless its timeout is longer.
+NO_TURN = "a call got no turn within %g s"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _LONGEST_BACK_OFF = 0.001  # It does not grow, since that would starve whoever has waited longest.
 
@@ -54,13 +56,13 @@ class SharedStore(BaseStore):
             try:
                 return self._attempt(command)
             except Outage as outage:
-                self._health.fail(outage, command)
+                raise self._health.note(outage, command) from None
 
         self._health.check()
         try:
             return await runtime.in_thread(self._crew, attempt, self.longest_wait)
         except TimeoutError:
-            self._health.fail(Busy(f"a call got no turn within {self.longest_wait:g} s"), command)
+            raise self._health.note(Busy(NO_TURN % self.longest_wait), command) from None
 
     def probe(self, command: Command) -> None:
         """Raises `Outage` if the store is still down."""
@@ -77,6 +79,15 @@ def tries(timeout: float, at_once: int = 1) -> Iterator[None]:
     while not patience.is_over(timeout):
         time.sleep(random.uniform(0.1, 1) * _LONGEST_BACK_OFF)
         yield
+
+
+def file_identity(file: str | int) -> tuple[int, int] | None:
+    """None if there is no such file. No other gets the same while this one is open."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 def afresh(error: E) -> E:
@@ -108,25 +119,22 @@ class Health(fork.Forkable):
         if problem := self.problem:
             raise Outage(problem)
 
-    def fail(self, outage: Outage, command: Command) -> NoReturn:
-        raise self.note(outage, command) from None
-
     def note(self, outage: Outage, command: Command) -> Outage:
         """Marks it as down, unless it is only busy, and returns the outage under its name."""
+        named = self._named(outage)
         if isinstance(outage, Busy):
-            self._warn_of_queue("%s; make fewer calls at once, or turn prefetch on", str(self._named(outage)))
-            return self._named(outage)
-        problem = str(self._named(outage))
+            self._warn_of_queue("%s; make fewer calls at once, or turn prefetch on", str(named))
+            return named
         with self._lock:
             self.is_wanted = True
             if was_up := self.problem is None:
                 # A zero-cost hit goes through the same lock and permission checks.
                 self._command = Command(HIT, [Call(call.limit, call.key) for call in command.calls], command.clock)
-                self.problem, self._pause = problem, _FIRST_PAUSE
+                self.problem, self._pause = str(named), _FIRST_PAUSE
                 self._prober.schedule(self._pause)
         if was_up:
-            log().warning("%s", problem)
-        return self._named(outage)
+            log().warning("%s", str(named))
+        return named
 
     @contextmanager
     def errand(self) -> Iterator[None]:

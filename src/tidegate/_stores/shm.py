@@ -7,10 +7,10 @@ import os
 import re
 import struct
 import sys
+import tempfile
 import zlib
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
 
 from .._core.clock import ManualClock, monotonic_ns, wall_now
 from .._core.errors import StoreError
@@ -20,14 +20,11 @@ from .._core.numbers import LAST_INSTANT
 from .._native import NATIVE, extension
 from .._runtime.log import log
 from .._runtime.runtime import Runtime
-from .base import BlobChange, Blocked, Capabilities, FastPath, Occupancy, Outage
+from .base import BlobChange, Blocked, Capabilities, FastPath, Occupancy, Outage, Settings
 from .memory import warn_of_shortage
-from .shared import SharedStore
+from .shared import SharedStore, file_identity
 from .shm_files import BlobFolder, draft_of, open_private, publish
 from .url import DEFAULT_TIMEOUT, StoreUrl, read_timeout, shown
-
-if TYPE_CHECKING:
-    from .._native.extension import CellTable
 
 FOLDER = "/dev/shm"
 _MOST_DEFAULT_SIZE = 10**9  # The directory and the bitmap, which are there from the start, take 0.3% of it.
@@ -42,56 +39,46 @@ _FIXED, _GROWING = 1, 2  # The versions.
 _END_AT = 1024  # Where a table that grows notes how far it has.
 
 
-class _TableHeader(NamedTuple):
-    grows: bool
-    size: int
-    seed: bytes  # It is random, so no two stores have the same header.
-    anchor: int
-
-
-class ShmSettings(NamedTuple):
-    name: str
-    size: int | None = None
-    timeout: float = DEFAULT_TIMEOUT
-
-    @property
-    def path(self) -> str:
-        return _path(self.name)
-
-    @property
-    def capabilities(self) -> Capabilities:
-        """No prefetch even where it is kept in SQLite, so that the decisions are the same."""
-        return Capabilities(shared=True, prefetch=False)
-
-    def open(self) -> SharedStore:
-        """Both kinds take the same path, so that on one host they cannot count apart under one name."""
-        path = _path(self.name)
-        if _can_have_tables() and not os.path.isdir(path):
-            return ShmStore(*self)
-        from .shm_portable import PortableShmStore
-
-        return PortableShmStore(self.name, path, self.timeout)
-
-
-def shm_settings(url: StoreUrl) -> ShmSettings:
+def shm_settings(url: StoreUrl) -> Settings:
+    """No prefetch even where it is kept in SQLite, so that the decisions are the same."""
     options = url.read(size=_read_size, timeout=read_timeout)
-    _check_name(url.path)
-    return ShmSettings(url.path, **options)
+    arguments = url.path, path_of(url.path), options.get("size"), options.get("timeout", DEFAULT_TIMEOUT)
+    return Settings(_open, arguments, Capabilities(shared=True, prefetch=False))
+
+
+def _open(name: str, path: str, size: int | None, timeout: float) -> SharedStore:
+    """Both kinds take the same path, so that on one host they cannot count apart under one name."""
+    if NATIVE and hasattr(extension, "shm_table") and _has_folder() and not os.path.isdir(path):
+        return ShmStore(name, path, size, timeout)
+    from .sqlite import PortableShmStore
+
+    return PortableShmStore(name, path, timeout)
 
 
 class ShmStore(SharedStore):
-    def __init__(self, name: str, size: int | None, timeout: float) -> None:
+    def __init__(self, name: str, path: str, size: int | None, timeout: float) -> None:
         super().__init__(f"shm://{name}", timeout)
-        self._path = _path(name)
-        self._blobs = BlobFolder(self._path)
-        self.is_new_file = not os.path.lexists(self._path)
+        self._path = path
+        self._blobs = BlobFolder(path)
+        self.is_new_file = not os.path.lexists(path)
         try:
-            self._table, self._header = _attach(self._path, size or _default_size(), self.label)
+            if self.is_new_file:
+                _create(path, size or _default_size())
+            with open(open_private(path), "rb", buffering=0) as file:
+                self._attach(file.fileno(), size)
         except OSError as error:
             raise StoreError(f"cannot open {self.label}: {_explain(error)}") from None
+
+    def _attach(self, descriptor: int, wanted_size: int | None) -> None:
+        grows, size, seed, anchor = _read_header(descriptor, self._path)
+        cure = f"call remove_store() on it, and open it with a ?size= above its {size:,} bytes"
+        cure += f", or enlarge {FOLDER} if that is full (docker --shm-size)" if grows else ", or with none"
+        warn = partial(warn_of_shortage, self.label, cure)
+        self._table = extension.shm_table(descriptor, grows, size, seed, anchor, False, warn)
+        self._identity = file_identity(descriptor)
         self.change_mark = memoryview(self._table).cast("q")
-        if size not in (None, actual := self._header.size):
-            log().warning("%s keeps its size of %d bytes until remove_store() is called on it", self.label, actual)
+        if wanted_size not in (None, size):
+            log().warning("%s keeps its size of %d bytes until remove_store() is called on it", self.label, size)
 
     async def execute(self, runtime: Runtime, command: Command) -> Sequence[Result]:
         try:
@@ -122,23 +109,16 @@ class ShmStore(SharedStore):
         return None if self.is_replaced() else Occupancy(*self._table.occupancy())
 
     def is_replaced(self) -> bool:
-        try:
-            descriptor = open_private(self._path)
-            try:
-                return _read_header(descriptor, self._path) != self._header
-            finally:
-                os.close(descriptor)
-        except (OSError, StoreError):
-            return True
+        return file_identity(self._path) != self._identity
 
 
 def remove(name: str) -> bool:
-    path = _path(name)
+    path = path_of(name)
     try:
         if os.path.isdir(path):
-            from . import shm_portable
+            from .sqlite import PortableShmStore
 
-            shm_portable.remove(path)
+            PortableShmStore.remove(path)
         else:
             os.unlink(path)
     except FileNotFoundError:
@@ -162,26 +142,18 @@ def _read_size(text: str) -> int:
     return size
 
 
-def _check_name(name: str) -> None:
+def path_of(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_.-]{1,100}", name):
         raise ValueError(f"shm:// needs a name of 1 to 100 letters, digits, '_', '.' or '-', not {shown(name)}")
-
-
-def _path(name: str) -> str:
-    _check_name(name)
     if _has_folder():
         return f"{FOLDER}/tidegate-{os.geteuid()}-{name}"
-    from .shm_portable import temporary_folder
-
-    return temporary_folder(name)
+    # Windows has no user ids, and a temporary folder for each user. The checksum tells `Shop` from `shop` there.
+    user = os.geteuid() if hasattr(os, "geteuid") else "user"
+    return os.path.join(tempfile.gettempdir(), f"tidegate-{user}-{name}-{zlib.crc32(name.encode()):08x}")
 
 
 def _has_folder() -> bool:
     return sys.platform == "linux" and hasattr(os, "geteuid") and os.path.isdir(FOLDER)
-
-
-def _can_have_tables() -> bool:
-    return NATIVE and hasattr(extension, "shm_table") and _has_folder()
 
 
 def _explain(error: OSError) -> str:
@@ -192,20 +164,8 @@ def _explain(error: OSError) -> str:
     return f"{error.filename} is a symbolic link" if error.errno == errno.ELOOP else str(error)
 
 
-def _attach(path: str, size: int, label: str) -> tuple[CellTable, _TableHeader]:
-    if not os.path.lexists(path):
-        _create(path, size)
-    descriptor = open_private(path)
-    try:
-        header = _read_header(descriptor, path)
-        cure = f"call remove_store() on it, and open it with a ?size= above its {header.size:,} bytes"
-        cure += f", or enlarge {FOLDER} if that is full (docker --shm-size)" if header.grows else ", or with none"
-        return extension.shm_table(descriptor, *header, False, partial(warn_of_shortage, label, cure)), header
-    finally:
-        os.close(descriptor)
-
-
-def _read_header(descriptor: int, path: str) -> _TableHeader:
+def _read_header(descriptor: int, path: str) -> tuple[bool, int, bytes, int]:
+    """Whether the table grows, and its size, seed and anchor."""
     data = os.pread(descriptor, _HEADER.size + 4, 0).ljust(_HEADER.size + 4, b"\0")
     magic, version, layout, size, anchor, seed = _HEADER.unpack_from(data)
     grows = version == _GROWING
@@ -221,7 +181,7 @@ def _read_header(descriptor: int, path: str) -> _TableHeader:
     elif not end <= (actual := os.fstat(descriptor).st_size) <= size:
         problem = f"was truncated or extended: it has {actual:,} bytes, not {end:,}"
     else:
-        return _TableHeader(grows, size, seed, anchor)
+        return grows, size, seed, anchor
     raise StoreError(f"{path} {problem}; use another name, or call remove_store() once nothing uses it")
 
 

@@ -1,26 +1,32 @@
-"""The SQLite store: each visit runs the Python engine inside one transaction."""
+"""The SQLite store: each visit runs the Python engine inside one transaction. It also stands in for `shm://`."""
 
 from __future__ import annotations
 
+import logging
 import os
+import shutil
 import sqlite3
+import sys
 import sysconfig
+import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from operator import methodcaller
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, TypeVar
 from urllib.parse import quote, unquote
 
 from .._core.errors import StoreError
 from .._core.limits import MAX_LIMITS
 from .._core.messages import PEEK, UNBLOCK, Command, Results
 from .._runtime import fork
+from .._runtime.log import log
 from .._runtime.patience import Patience
 from . import sqlite_cells
-from .base import BlobChange, Busy, Capabilities, Outage
+from .base import BlobChange, Busy, Capabilities, Outage, Settings
 from .batches import BatchingStore
-from .shared import tries
+from .shared import file_identity, tries
+from .shm_files import make_private_folder
 from .url import DEFAULT_TIMEOUT, StoreUrl, read_timeout
 
 T = TypeVar("T")
@@ -44,23 +50,12 @@ _WRITE_PROBE = "REPLACE INTO cells VALUES (CAST('probe' AS BLOB), 0, 0, 0, 0, ra
 _DELETE_PROBE = "DELETE FROM cells WHERE key = CAST('probe' AS BLOB)"
 
 
-class SqliteSettings(NamedTuple):
-    path: str
-    timeout: float = DEFAULT_TIMEOUT
-
-    @property
-    def capabilities(self) -> Capabilities:
-        return Capabilities(shared=True)
-
-    def open(self) -> SqliteStore:
-        return SqliteStore(*self)
-
-
-def sqlite_settings(url: StoreUrl) -> SqliteSettings:
+def sqlite_settings(url: StoreUrl) -> Settings:
     if not url.path.startswith("/") or url.path in ("/", "/:memory:"):
         raise ValueError("write sqlite:///relative/path.db or sqlite:////absolute/path.db")
     path = os.path.abspath(os.path.expanduser(unquote(url.path[1:])))
-    return SqliteSettings(path, **url.read(timeout=read_timeout))
+    timeout = url.read(timeout=read_timeout).get("timeout", DEFAULT_TIMEOUT)
+    return Settings(SqliteStore, (path, timeout), Capabilities(shared=True))
 
 
 class _Preempted(Exception):
@@ -72,7 +67,6 @@ class SqliteStore(BatchingStore):
 
     def __init__(self, path: str, timeout: float, label: str | None = None) -> None:
         self._lock = fork.lock()
-        self._failures: tuple[int, str] = (0, "")  # How many there have been, and the last one's cause.
         super().__init__(label or f"sqlite:///{path}", timeout, most_visits=1, most_cells=MAX_LIMITS)
         self._path = path
         self.is_new_file = not os.path.exists(path)
@@ -81,7 +75,7 @@ class SqliteStore(BatchingStore):
             self._retry(self._connect, _SET_UP_TIMEOUT)
         except Outage as problem:
             raise StoreError(f"cannot open {self.label}: {problem}") from None
-        self._identity = _identity(path)
+        self._identity = file_identity(path)
 
     def close(self) -> None:
         with self._lock:
@@ -93,7 +87,7 @@ class SqliteStore(BatchingStore):
     before_fork = __del__ = close
 
     def is_replaced(self) -> bool:
-        return _identity(self._path) != self._identity
+        return file_identity(self._path) != self._identity
 
     def _visit(self, commands: Sequence[Command]) -> Sequence[Results]:
         operations = {command.operation for command in commands}
@@ -117,41 +111,29 @@ class SqliteStore(BatchingStore):
         return self._retry(partial(self._transact, begin, body, durable), self.timeout)
 
     def _retry(self, action: Callable[[], T], timeout: float) -> T:
-        """The timeout starts with this thread's turn. If the one ahead fails, those that are queued fail with it."""
-        failures_before, _ = self._failures
-        with self._lock:
-            failures, cause = self._failures
-            if failures > failures_before:
-                raise Outage(cause)
-            try:
-                return self._until_not_busy(action, timeout)
-            except Busy:
-                raise
-            except Outage as outage:
-                self._failures = failures + 1, str(outage)
-                raise
-
-    def _until_not_busy(self, action: Callable[[], T], timeout: float) -> T:
         """SQLite's own busy handler sleeps ever longer, which starves whoever has waited longest."""
-        patience, version, is_answering = None, None, False
+        versions: set[object] = set()
         for _ in tries(max(timeout, self.longest_wait)):
-            try:
-                return action()
-            except _Preempted:
-                continue
-            except sqlite3.Error as error:
-                code = getattr(error, "sqlite_errorcode", 0)
-                if code & 0xFF != sqlite3.SQLITE_BUSY:
-                    # On a full disk, closing would free the log's space, and only for as long as it takes to refill.
-                    if code not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE):
-                        self.close()
-                    raise Outage(str(error)) from None
-            if (latest := self._data_version()) != version or not patience:
-                patience, version, is_answering = Patience(), latest, patience is not None
+            with self._lock:
+                try:
+                    return action()
+                except _Preempted:
+                    continue
+                except sqlite3.Error as error:
+                    code = getattr(error, "sqlite_errorcode", 0)
+                    if code & 0xFF != sqlite3.SQLITE_BUSY:
+                        # On a full disk, closing would free the log's space, and only until it had refilled.
+                        if code not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE):
+                            self.close()
+                        raise Outage(str(error)) from None
+                version = self._data_version()
+            if version not in versions:
+                versions.add(version)
+                patience = Patience()
             if patience.is_over(timeout):
                 break
         else:
-            if is_answering:
+            if len(versions) > 1:
                 raise Busy(f"other writers left no turn within {self.longest_wait:g} s")
         raise Outage(f"the database was locked for over {self.timeout:g} s")
 
@@ -222,9 +204,41 @@ class SqliteStore(BatchingStore):
         return not tables
 
 
-def _identity(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
+class PortableShmStore(SqliteStore):
+    """`shm://` without the shared table, which needs Linux and the C core: a file in a folder of this user's."""
+
+    _all: ClassVar[weakref.WeakSet[PortableShmStore]] = weakref.WeakSet()
+
+    def __init__(self, name: str, folder: str, timeout: float) -> None:
+        self._folder = folder
+        super().__init__(os.path.join(folder, "limits.db"), timeout, f"shm://{name}")
+        self.source = f"shm://{name}?timeout={timeout}"
+        self._all.add(self)
+        log().log(
+            logging.WARNING if sys.platform == "linux" else logging.INFO,  # Elsewhere there is no cure.
+            "%s is kept in SQLite, in %s, which is slower. The shared table needs Linux, /dev/shm and the C core"
+            " in the process that makes the store; once those are there, call remove_store() on it",
+            self.label,
+            folder,
+        )
+
+    def _connect(self) -> sqlite3.Connection:
+        if os.path.isfile(self._folder):
+            raise StoreError(
+                f"{self._folder} is a shared table, which this process cannot use without tidegate's C core; install"
+                " tidegate where there is a compiler, or call remove_store() once nothing uses the table"
+            )
+        try:
+            make_private_folder(self._folder)  # Each time, since a system may clear its temporary files.
+        except OSError as error:
+            raise StoreError(f"cannot make {self._folder}: {error.strerror}") from None
+        return super()._connect()
+
+    @classmethod
+    def remove(cls, folder: str) -> None:
+        with ExitStack() as locks:
+            for store in list(cls._all):
+                if store._folder == folder:
+                    locks.enter_context(store._lock)  # Or background work could open the file again meanwhile.
+                    store.close()  # Windows deletes no file that is open.
+            shutil.rmtree(folder)

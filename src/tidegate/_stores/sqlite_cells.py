@@ -19,7 +19,7 @@ from .._core.kernels.ledger import State
 from .._core.limits import Limit
 from .._core.messages import Call, CellName, Command, Result, Results
 from .base import BlobChange
-from .batches import VisitCells
+from .batches import VisitCells, limits_by_cell
 
 _READ = (
     "SELECT key, at, expires, blocked, life, state,"
@@ -87,11 +87,9 @@ class _CellRows(VisitCells):
         super().__init__()
         self._connection = connection
         self._runs: dict[CellName, Runs] = {}
-        wanted: dict[bytes, tuple[CellName, Limit]] = {}
-        for command in commands:
-            for call in command.calls:
-                if (name := (call.limit.scope, call.key)) not in self.loaded:
-                    self.loaded[name], wanted[encode_name(call.limit, call.key)] = Cell(), (name, call.limit)
+        limits = limits_by_cell(commands)
+        self.loaded = {name: Cell() for name in limits}
+        wanted = {encode_name(limit, name[1]): (name, limit) for name, limit in limits.items()}
         for row in connection.execute(_READ.format(", ?" * (len(wanted) - 1)), list(map(bytearray, wanted))):
             name, limit = wanted.pop(row[0])
             cell = self.loaded[name]

@@ -10,7 +10,7 @@ import pytest
 
 from tidegate import Limiter, StoreError, open_store
 from tidegate._runtime import fork
-from tidegate._stores.redis import losses, nodes, pool
+from tidegate._stores.redis import nodes, pipeline
 from tidegate.metrics import Prometheus
 
 from tests.support.limiters import each_way, on, warmed
@@ -32,7 +32,7 @@ def restart(server):
 
 @pytest.mark.parametrize(("lose", "cause", "words"), [(evict, "eviction", "evicting"), (restart, "restart", "empty")])
 def test_a_loss_is_logged_and_measured_by_its_cause(server, monkeypatch, caplog, lose, cause, words):
-    monkeypatch.setattr(losses, "_LOOK_EVERY", 0)
+    monkeypatch.setattr(nodes, "_LOOK_EVERY", 0)
     registry = prometheus_client.CollectorRegistry()
     limiter = on(server.url, observer=Prometheus(registry))
     limiter.hit()
@@ -44,7 +44,7 @@ def test_a_loss_is_logged_and_measured_by_its_cause(server, monkeypatch, caplog,
 
 
 def test_a_restart_from_disk_is_no_loss(server, monkeypatch):
-    monkeypatch.setattr(losses, "_LOOK_EVERY", 0)
+    monkeypatch.setattr(nodes, "_LOOK_EVERY", 0)
     (limiter := on(server.url)).hit()
     server("SAVE")
     restart(server)
@@ -66,7 +66,7 @@ def test_a_gil_that_is_held_while_connecting_is_no_outage(server, monkeypatch, h
 
 
 def test_a_call_that_queues_for_too_long_is_never_sent_and_is_no_outage(server, monkeypatch):
-    monkeypatch.setattr(pool, "_MOST_SENT", 1)
+    monkeypatch.setattr(pipeline, "_MOST_SENT", 1)
     with Relay(server.port) as relay:
         limiter = warmed(Limiter("9000/hour", store=open_store(relay.url, timeout=1), name="n", on_error="raise"))
         limiter.hit()

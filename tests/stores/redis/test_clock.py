@@ -29,7 +29,6 @@ def client(redis_url, monkeypatch):
     files = {name: text.replace(real, fake) for name, text in script._FILES.items()}
     assert files != script._FILES
     monkeypatch.setattr(script, "_FILES", files)
-    monkeypatch.setattr(script.BlobCall, "_READ", script._join(script._READING, files["blob.lua"]))
     monkeypatch.setattr(listing, "REFRESH_AFTER", listing.STALE_AFTER)  # No thread reads the time while it moves.
     script._script.cache_clear()
     with redis.Redis.from_url(f"{redis_url}/9") as client:

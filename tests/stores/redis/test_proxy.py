@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from tidegate import Limiter, StoreError, TokenBucket
-from tidegate._stores.redis import nodes
+from tidegate._stores.redis.shards import _WHO
 
 from tests.support.limiters import gather, on, warmed
 from tests.support.servers import CELLS, RIGHTS, Redis, Twemproxy, calls, eventually
@@ -52,7 +52,7 @@ def test_shards_that_all_know_every_script_are_still_told_apart(shards):
     """As behind a proxy that copies scripts."""
     with Twemproxy(shards, hash_tag="{}") as proxy:
         for shard in shards:
-            shard("SCRIPT", "LOAD", nodes._WHO)
+            shard("SCRIPT", "LOAD", _WHO)
         assert admitted(on(proxy.url, "5/hour")) == {5}
 
 

@@ -7,6 +7,6 @@ except ImportError as error:
     raise ImportError(f"a Redis store needs the package {error.name}: install tidegate[redis]") from None
 
 from .settings import from_client, from_url
-from .store import RedisSettings
+from .store import redis_settings
 
-__all__ = ["RedisSettings", "from_client", "from_url"]
+__all__ = ["from_client", "from_url", "redis_settings"]

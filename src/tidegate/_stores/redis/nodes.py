@@ -2,43 +2,105 @@
 
 from __future__ import annotations
 
-import enum
+import math
+import re
 import threading
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import hiredis
 
+from ..._core.clock import monotonic
+from ..._core.errors import StoreError
 from ..._runtime.background import Chore, weakly
-from ..._runtime.log import log
-from ..base import Outage
-from ..shared import Health
-from .pool import WirePool
-from .script import SLOTS, sha1
+from ..._runtime.log import WarnOnce, log
+from ..._runtime.loops import Loop
+from ..base import Outage, ReplyLost
+from ..pool import Pool
+from ..shared import WARN_EVERY, Health
+from .pipeline import Pipeline
+from .script import SLOTS, BlobCall, ScriptCall, pack_requests
 from .settings import Address, Endpoint, RedisConfig
-from .wire import Rejected, Wire, connect, error_for, first_of, is_temporary, query, redact
+from .shards import Shards
+from .wire import Rejected, Wire, connect, error_for, first_of, is_temporary, query
 
-_SAMPLES = 16
-_WHO = "return tostring(redis)"  # An address in the server's memory, which is random, and takes no rights to read.
-_ASK_EVERY = 0.25  # Seconds.
+_ASK_EVERY, _LOOK_EVERY = 0.25, 5.0  # Seconds between questions to a sentinel, and between looks for losses.
 _LOGIN = ("username", "password")
+_LOSSES = {
+    "eviction": "%s is evicting keys, and each of tidegate's gets a fresh allowance; give it memory, or use noeviction",
+    "restart": "%s has restarted empty, so every key has a fresh allowance; turn its persistence on to keep usage",
+}
 
 
-class RedisNode(WirePool):
-    """It connects to the first of `servers` that answers. With `shards`, that may be a proxy."""
+class RedisNode(Pool[Wire]):
+    """The connections to the first of `servers` that answers. A thread takes one for each call."""
 
-    def __init__(
-        self, settings: RedisConfig, health: Health, servers: list[Endpoint], shards: Shards | None = None
-    ) -> None:
+    def __init__(self, settings: RedisConfig, shards: Shards, health: Health, servers: list[Endpoint]) -> None:
         super().__init__(settings.timeout)
         self.health = health
+        self.shards = shards
         self.host = servers[0].address[0]
         self._settings = settings
         self._servers = list(servers)
-        self._shards = shards
+        self._pipelines: dict[Loop, Pipeline] = {}
+        self._info: dict[bytes, bytes] = {}  # The last reply to INFO.
+        self._info_at = self._next_look = 0.0
+        self._warn_of_loss = {cause: WarnOnce(WARN_EVERY) for cause in _LOSSES}
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._pipelines = {}
+
+    def retire(self, failure: Outage | None = None) -> None:
+        self._pipelines = {}
+        super().retire(failure)
 
     def close(self) -> None:
         self.retire()
+
+    def ask(self, request: ScriptCall) -> Any:
+        wire = self.take_idle() or self.take()
+        if self.shards.is_split:
+            try:
+                self.shards.home_of(request)
+            except StoreError:
+                self.give_back(wire)
+                raise
+        try:
+            reply = wire.ask(pack_requests([request]), self.timeout)[0]
+        except ReplyLost:
+            self.discard(wire)
+            request.late_reply = partial(wire.late_reply, 0)
+            raise
+        self.give_back(wire)
+        return reply
+
+    def pipeline(self, loop: Loop) -> Pipeline:
+        if not (pipeline := (pipelines := self._pipelines).get(loop)):
+            for other in list(pipelines):
+                if other.is_closed():
+                    pipelines.pop(other, None)
+            pipeline = pipelines[loop] = Pipeline(self, self.shards, loop, on_end=pipelines.pop)
+        return pipeline
+
+    def look_for_losses(self, counts: Counter[str]) -> None:
+        """Now and then, it compares the server's INFO with the last, to see whether it has lost usage, and why."""
+        if (now := monotonic()) < self._next_look:
+            return
+        self._next_look = now + _LOOK_EVERY
+        reply = self.ask(BlobCall.for_info(self._settings))
+        if not isinstance(reply, bytes):
+            if not is_temporary(reply):
+                self._next_look = math.inf  # Each refusal would go into the server's ACL log.
+            return
+        new = dict(re.findall(rb"(\w+):(\w+)", reply))
+        if cause := _cause_of_loss(self._info or new, new, monotonic() - self._info_at):
+            counts[cause] += 1
+            self._warn_of_loss[cause](_LOSSES[cause], self.health.label)
+        self._info, self._info_at = new, now
 
     def _connect(self) -> Wire:
         return first_of(self._servers, self._settings, self._connect_to)
@@ -46,75 +108,31 @@ class RedisNode(WirePool):
     def _connect_to(self, server: Endpoint, timeout: float) -> Wire:
         """It waits for a reply, since a frozen server still accepts connections, and would run a charge on waking."""
         wire = connect(server, timeout)
-        if self._shards:
-            self._shards.check(wire, timeout)
-        else:
+        if self._settings.mode:
             query(wire, timeout, ("GET", f"{self._settings.prefix}:"))
+        else:
+            self.shards.survey(wire, timeout)
         return wire
 
 
-class Layout(enum.Enum):
-    """Which keys may go in one run of a script."""
-
-    UNKNOWN = enum.auto()
-    ONE_SERVER = enum.auto()  # Any.
-    BY_TAG = enum.auto()  # Those with the same text in braces.
-    BY_NAME = enum.auto()  # No two.
-
-
-class Shards:
-    """Finds out whether one address leads to several servers, as a proxy's does, and how it spreads keys over them.
-
-    A proxy sends a script where its first key belongs, and lets it write all its other keys there too. So the survey
-    sends a script by many keys, and each server tells who it is. It writes nothing.
-    """
-
-    def __init__(self, settings: RedisConfig) -> None:
-        self.layout = {"": Layout.UNKNOWN, "sentinel": Layout.ONE_SERVER, "cluster": Layout.BY_TAG}[settings.mode]
-        self._settings = settings
-        self._is_sharded = settings.sharded
-
-    def note_slots(self) -> None:
-        """The server has refused keys of different slots."""
-        self._is_sharded = True
-        if self.layout is Layout.ONE_SERVER:
-            self.layout = Layout.BY_TAG
-
-    def check(self, wire: Wire, timeout: float) -> None:
-        """Each new connection passes through here before it is used."""
-        found = self._survey(wire, timeout)
-        self._is_sharded |= found is not Layout.ONE_SERVER
-        if self._is_sharded and found is Layout.ONE_SERVER:
-            found = Layout.BY_TAG
-        before, self.layout = self.layout, found
-        if before is not Layout.UNKNOWN and found.value > before.value:  # The waiting calls were grouped for the old.
-            raise Outage("it has begun to spread its keys over servers in another way")
-
-    def _survey(self, wire: Wire, timeout: float) -> Layout:
-        prefix = self._settings.prefix
-        home, *others = (sha1(b"%d" % number)[:8].decode() for number in range(_SAMPLES + 1))
-        keys = [f"{prefix}:{{{home}}}:{other}:" for other in others] + [f"{prefix}:{{{other}}}:" for other in others]
-        replies = query(wire, timeout, *[("EVAL", _WHO, 1, key) for key in (f"{prefix}:{{{home}}}:", *keys)])
-        for reply in replies:
-            if is_temporary(reply):
-                raise Outage(redact(reply, wire.server))
-        if isinstance(replies[0], hiredis.ReplyError):  # If that matters, the call itself will be refused too.
-            return Layout.ONE_SERVER
-        is_elsewhere = [reply != replies[0] for reply in replies[1:]]
-        if any(is_elsewhere[:_SAMPLES]):
-            return Layout.BY_NAME
-        return Layout.BY_TAG if any(is_elsewhere) else Layout.ONE_SERVER
+def _cause_of_loss(old: dict[bytes, bytes], new: dict[bytes, bytes], seconds_between: float) -> str | None:
+    if new.get(b"run_id") == old.get(b"run_id"):
+        return "eviction" if int(new.get(b"evicted_keys", 0)) > int(old.get(b"evicted_keys", 0)) else None
+    is_young = int(new.get(b"uptime_in_seconds", 0)) <= seconds_between + 1  # Otherwise it is a failover.
+    return "restart" if is_young and new.get(b"rdb_last_load_keys_loaded") == new.get(b"aof_enabled") == b"0" else None
 
 
 class MasterNode(RedisNode):
-    """After a planned failover the old master takes writes for seconds, so a thread keeps asking a sentinel."""
+    """After a planned failover the old master takes writes for seconds, so a thread keeps asking a sentinel.
 
-    def __init__(self, settings: RedisConfig, health: Health) -> None:
-        self._sentinels = list(settings.seeds)
+    Its `servers` are the sentinels.
+    """
+
+    def __init__(self, settings: RedisConfig, shards: Shards, health: Health, servers: list[Endpoint]) -> None:
         self._address: Address | None = None
         self._watcher = Chore("sentinel", weakly(self._follow))
         self._forget_sentinel()
-        super().__init__(settings, health, settings.seeds)
+        super().__init__(settings, shards, health, servers)
 
     def _forget_sentinel(self) -> None:
         self._asking = threading.RLock()  # With no threads, a move is followed by a connection within the asking.
@@ -148,7 +166,7 @@ class MasterNode(RedisNode):
             self._sentinel = None
             with suppress(Outage):
                 address = self._ask(wire, self._settings.timeout)
-        address = address or first_of(self._sentinels, self._settings, self._connect_and_ask)
+        address = address or first_of(self._servers, self._settings, self._connect_and_ask)
         before, self._address = self._address, address
         if before and before != address:
             self.retire()
@@ -167,9 +185,7 @@ class MasterNode(RedisNode):
 
     def _ask(self, wire: Wire, timeout: float) -> Address:
         service = self._settings.service
-        (reply,) = query(wire, timeout, ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service))
-        if isinstance(reply, hiredis.ReplyError):
-            raise error_for(reply, wire.server)
+        reply = _answer_to(wire, timeout, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)
         if not reply:
             raise Rejected(f"the sentinel knows no service {service!r}")
         self._sentinel = wire
@@ -193,7 +209,7 @@ class Cluster:
         if address not in self.nodes:
             server = settings.server.at(address)
             health = Health(self._entry.health.store, f"the node {server!r} of {settings!r}")
-            self.nodes.setdefault(address, RedisNode(settings, health, [server]))
+            self.nodes.setdefault(address, RedisNode(settings, self._entry.shards, health, [server]))
         return self.nodes[address]
 
     def refresh_soon(self) -> None:
@@ -206,16 +222,18 @@ class Cluster:
         self._refresher.catch_up()
 
     def _refresh(self) -> None:
+        healthy = [self._settings.server.at(at) for at, node in list(self.nodes.items()) if not node.health.problem]
         with suppress(Outage):
-            first_of([*self._healthy(), *self._settings.seeds], self._settings, self._learn_from)
-
-    def _healthy(self) -> list[Endpoint]:
-        return [self._settings.server.at(at) for at, node in list(self.nodes.items()) if not node.health.problem]
+            first_of([*healthy, *self._settings.seeds], self._settings, self._learn_from)
 
     def _learn_from(self, server: Endpoint, timeout: float) -> None:
-        (reply,) = query(connect(server, timeout), timeout, ("CLUSTER", "SLOTS"))
-        if isinstance(reply, hiredis.ReplyError):
-            raise error_for(reply, server)
-        for first, last, (host, port, *_), *_ in reply:
+        for first, last, (host, port, *_), *_ in _answer_to(connect(server, timeout), timeout, "CLUSTER", "SLOTS"):
             owner = self.node((host or b"").decode(), port, server.address[0])
             self.owners[first : last + 1] = [owner] * (last + 1 - first)
+
+
+def _answer_to(wire: Wire, timeout: float, *command: str) -> Any:
+    (reply,) = query(wire, timeout, command)
+    if isinstance(reply, hiredis.ReplyError):
+        raise error_for(reply, wire.server)
+    return reply

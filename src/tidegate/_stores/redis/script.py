@@ -8,8 +8,7 @@ from binascii import crc_hqx
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from importlib.resources import files
-from itertools import starmap
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from ..._core.clock import ManualClock, wall_now
 from ..._core.keys import short_bytes
@@ -19,7 +18,6 @@ from ..._core.numbers import NEVER
 from ..._runtime.loops import Promise
 from ..base import Blob
 from .settings import RedisConfig
-from .wire import pack_command
 
 SLOTS = 16384
 
@@ -31,25 +29,21 @@ _RESULT, _GRANT = struct.Struct("<8q"), struct.Struct("<9q")
 _REAL_CLOCK = _CALENDAR = -1
 # With the first, a replica or a full server refuses the script before it starts.
 _WRITING, _READING = b"#!lua\n", b"#!lua flags=no-writes\n"
-_BLOB_TAG = b"%blob"  # No limiter's name is encoded like this.
+_BULK = b"$%d\r\n%b\r\n"  # A word of a command, with its length. `hiredis.pack_command` takes four times as long.
+_BLOB_TAG = "%blob"  # No limiter's name is encoded like this.
 
 
-class Script(NamedTuple):
-    source: bytes
-    digest: bytes
+def _bulk(word: bytes) -> bytes:
+    return _BULK % (len(word), word)
 
 
 @functools.cache
-def _script(kernels: int, is_change: bool, is_quick: bool) -> Script:
+def _script(kernels: int, is_change: bool, is_quick: bool) -> bytes:
     """Redis runs a script from the top each time, so only the kernels whose bits are set go into it."""
     used = [name for number, name in enumerate(_KERNELS) if kernels >> number & 1]
     quick = _FILES["quick.lua"].replace(b"-- KERNELS", b"".join(_FILES[f"quick_{name}.lua"] for name in used))
     general = [_FILES[f"{name}.lua"] for name in ["cells", *used, "change" if is_change else "decide", "run"]]
-    return _join(_WRITING, _FILES["start.lua"], quick if is_quick else b"", *general)
-
-
-def _join(*parts: bytes) -> Script:
-    return Script(source := b"".join(parts), sha1(source))
+    return b"".join([_WRITING, _FILES["start.lua"], quick if is_quick else b"", *general])
 
 
 def sha1(data: bytes) -> bytes:
@@ -72,11 +66,12 @@ class _Prepared:
         is_special = limit.edges or limit.leased or limit.phase or limit.from_first
         self.most_quick = 0 if is_special else limit.capacity  # The highest cost that a quick kernel takes.
         self.unit_script = _script(self.kernel_bit, False, True)
-        self.unit_hit = _VISIT.pack(HIT, 1, _REAL_CLOCK) + self.shape + _pack_call(Call(limit, "", 1))
+        self.unit_hit = _bulk(_VISIT.pack(HIT, 1, _REAL_CLOCK) + self.shape + _pack_call(Call(limit, "", 1)))
         limit.store_data = self
 
 
-def _pack_visit(command: Command) -> tuple[Script, bytes]:
+def _pack_visit(command: Command) -> tuple[bytes, bytes]:
+    """The script, and its argument."""
     operation, clock = command.operation, command.clock
     packed = _VISIT.pack(operation, len(command.calls), clock.micros if clock else _REAL_CLOCK)
     kernels, is_quick = 0, operation == HIT
@@ -87,7 +82,7 @@ def _pack_visit(command: Command) -> tuple[Script, bytes]:
         packed += prepared.shape + _pack_call(call)
         if call.limit.edges:
             packed += _nearby_edges(call.limit, clock)
-    return _script(kernels, operation in CHANGES, is_quick), packed
+    return _script(kernels, operation in CHANGES, is_quick), _bulk(packed)
 
 
 def _pack_call(call: Call) -> bytes:
@@ -104,53 +99,67 @@ def _nearby_edges(limit: Limit, clock: ManualClock | None) -> bytes:
 
 
 class ScriptCall:
-    """A command, packed for one store. Requests with equal `batch_key`s can share a run of the script."""
+    """A command, packed for one store. `keys` and `argument` are as they go on the wire."""
 
-    __slots__ = ("asking", "batch_key", "carries_script", "keys", "late_reply", "packed", "reply", "script", "tag")
-    late_reply: Callable[[], Any]  # Once it has been given up after it was sent. See `Wire.late_reply`.
-    reply: Promise[Any]  # Once it is in a pipeline.
+    calls: Sequence[Call] = ()
+    carries_script = asking = False  # For a request that goes alone, to a server that may not know the script.
+    late_reply: Callable[[], Any] | None = None  # Once it has been given up after it was sent. See `Wire.late_reply`.
+    reply: Promise[Any]  # These two are set by a pipeline.
+    queued_at: float
 
     def __init__(self, settings: RedisConfig, command: Command) -> None:
-        self.keys: list[bytes] = []
+        self.calls = command.calls
+        self.key_count = len(command.calls)
+        self.keys = b""
         for call in command.calls:
             prepared: _Prepared = call.limit.store_data or _Prepared(settings, call.limit)
             key = short_bytes(call.key)
             # Cluster places a key by its first braces, so a user's own braces come too late to matter.
-            self.tag = tag = prepared.fixed_tag or b"%04x" % crc_hqx(key, 0)
-            self.keys.append(prepared.key_start + tag + prepared.key_middle + key)
-        is_unit_hit = command.operation == HIT and call.cost == 1 and call.max_delay == NEVER and len(self.keys) == 1
+            self.tag = prepared.fixed_tag or b"%04x" % crc_hqx(key, 0)
+            name = prepared.key_start + self.tag + prepared.key_middle + key
+            self.keys += _BULK % (len(name), name)
+        is_unit_hit = command.operation == HIT and call.cost == 1 and call.max_delay == NEVER and self.key_count == 1
         if is_unit_hit and prepared.most_quick and not command.clock:
-            self.script, self.packed = prepared.unit_script, prepared.unit_hit
+            self.script, self.argument = prepared.unit_script, prepared.unit_hit
         else:
-            self.script, self.packed = _pack_visit(command)
-        self.batch_key: object = (self.script, tag) if settings.mode == "cluster" else self.script
-        self.carries_script = self.asking = False
+            self.script, self.argument = _pack_visit(command)
 
     def slot(self) -> int:
         return crc_hqx(self.tag, 0) % SLOTS
 
-    def carry_script(self, asking: bool) -> None:
-        """Readies the request to go alone to a server that may not know the script."""
-        self.carries_script, self.asking, self.batch_key = True, asking, object()
+    def read(self, reply: object) -> list[Result]:
+        """Empty if the reply is an error, which means that the request did not run."""
+        if type(reply) is not bytes:
+            return []
+        if len(reply) == _RESULT.size and self.key_count == 1:
+            return [Result(*_RESULT.unpack(reply))]
+        if len(reply) == _RESULT.size * self.key_count:
+            return [Result(*fields) for fields in _RESULT.iter_unpack(reply)]
+        if len(reply) == _GRANT.size * self.key_count:
+            return [Grant(Result(*fields), taken) for *fields, taken in _GRANT.iter_unpack(reply)]
+        return []
+
+    def late_results(self) -> list[Result] | None:
+        reply = self.late_reply and self.late_reply()
+        return None if reply is None else self.read(reply)
 
 
 class BlobCall(ScriptCall):
     """A call of `blob.lua`, which goes alone."""
 
-    __slots__ = ()
-    _READ, _SWAP = _join(_READING, _FILES["blob.lua"]), _join(_WRITING, _FILES["blob.lua"])
-    _INFO = _join(_READING, b"return redis.call('INFO', 'server', 'persistence', 'stats')")
-
-    def __init__(self, settings: RedisConfig, names: Sequence[str], packed: bytes = b"") -> None:
-        self.keys = [b"%b:{%b}:%b" % (settings.prefix.encode(), _BLOB_TAG, name.encode()) for name in names]
-        self.tag, self.packed, self.script = _BLOB_TAG, packed, self._SWAP if packed else self._READ
-        self.carries_script = self.asking = False
+    def __init__(self, settings: RedisConfig, names: Sequence[str], argument: bytes = b"") -> None:
+        self.keys = b"".join(_bulk(f"{settings.prefix}:{{{_BLOB_TAG}}}:{name}".encode()) for name in names)
+        self.key_count = len(names)
+        self.tag = _BLOB_TAG.encode()
+        self.argument = _bulk(argument)
+        self.script = (_WRITING if argument else _READING) + _FILES["blob.lua"]
 
     @classmethod
     def for_info(cls, settings: RedisConfig) -> Self:
         """As a script with a key, INFO gets through a proxy."""
         request = cls(settings, [""])
-        request.script, request.carries_script = cls._INFO, True
+        request.script = _READING + b"return redis.call('INFO', 'server', 'persistence', 'stats')"
+        request.carries_script = True
         return request
 
     @classmethod
@@ -160,24 +169,20 @@ class BlobCall(ScriptCall):
         return cls(settings, [name], struct.pack("<dB", milliseconds, len(expected)) + expected + new.data)
 
 
-def read_results(reply: object, count: int) -> list[Result] | None:
-    """None if the reply is an error."""
-    if type(reply) is not bytes:
-        return None
-    if len(reply) == _RESULT.size * count:
-        return [Result(*_RESULT.unpack(reply))] if count == 1 else list(starmap(Result, _RESULT.iter_unpack(reply)))
-    if len(reply) == _GRANT.size * count:
-        return [Grant(Result(*fields), taken) for *fields, taken in _GRANT.iter_unpack(reply)]
-    return None
-
-
 def pack_requests(requests: Sequence[ScriptCall]) -> bytes:
     """One call for requests that go together, so that the server sets the script up once."""
-    first, keys, arguments = requests[0], [], []
+    keys, arguments, key_count = b"", b"", 0
     for request in requests:
         keys += request.keys
-        arguments.append(request.packed)
-    source, digest = first.script
-    if not first.carries_script:
-        return pack_command((b"EVALSHA", digest, len(keys), *keys, *arguments))
-    return pack_command((b"ASKING",)) * first.asking + pack_command((b"EVAL", source, len(keys), *keys, *arguments))
+        arguments += request.argument
+        key_count += request.key_count
+    return _opening(request.script, request.carries_script, request.asking, key_count, len(requests)) + keys + arguments
+
+
+@functools.lru_cache(512)
+def _opening(script: bytes, carries_script: bool, asking: bool, key_count: int, argument_count: int) -> bytes:
+    """A call of the script, as far as its first key."""
+    words = [b"EVAL", script] if carries_script else [b"EVALSHA", sha1(script)]
+    words.append(b"%d" % key_count)
+    call = b"*%d\r\n" % (len(words) + key_count + argument_count) + b"".join(map(_bulk, words))
+    return b"*1\r\n" + _bulk(b"ASKING") + call if asking else call

@@ -6,8 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from ..._core.clock import monotonic
 from ..._core.errors import StoreError
@@ -15,36 +14,23 @@ from ..._core.messages import Command, Result
 from ..._runtime.log import WarnOnce
 from ..._runtime.loops import Flow, Loop, Promise
 from ..._runtime.runtime import Runtime, run_sync
-from ..base import BlobChange, Busy, Capabilities, Outage, ReplyLost
+from ..base import BlobChange, Busy, Capabilities, Outage, ReplyLost, Settings
 from ..pool import StillConnecting
 from ..shared import WARN_EVERY, SharedStore, tries
-from .losses import Losses
-from .nodes import Cluster, Layout, MasterNode, RedisNode, Shards
-from .script import BlobCall, ScriptCall, read_results
+from .nodes import Cluster, MasterNode, RedisNode
+from .script import BlobCall, ScriptCall
 from .settings import RedisConfig
+from .shards import ONE_SLOT, Shards
 from .wire import Rejected, error_for, redact
 
-_ONE_SERVER = Layout.ONE_SERVER  # An enum's attributes are slow to read.
-_HASH_TAG = 'several limits in one call need the setting hash_tag: "{}" in it'
-_ONE_SLOT = (
-    "on Redis Cluster or behind a sharding proxy, limits with different keys in one call need the store option "
-    "one_slot=true"
-)
 _MOST_HOPS = 5
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.05
+_PAUSE_FOR_SLOT = 0.02  # Seconds.
 _BLOBS_AT_ONCE = 16  # So that a large fleet's posts do not hold the server up.
 
 
-class RedisSettings(NamedTuple):
-    settings: RedisConfig
-
-    @property
-    def capabilities(self) -> Capabilities:
-        is_split = self.settings.mode == "cluster" or self.settings.sharded
-        return Capabilities(shared=True, mixed_keys=self.settings.one_slot or not is_split)
-
-    def open(self) -> RedisStore:
-        return RedisStore(self.settings)
+def redis_settings(config: RedisConfig) -> Settings:
+    mixed_keys = config.one_slot or not Shards(config).is_split
+    return Settings(RedisStore, (config,), Capabilities(shared=True, mixed_keys=mixed_keys))
 
 
 class RedisStore(SharedStore):
@@ -52,20 +38,12 @@ class RedisStore(SharedStore):
         super().__init__(repr(settings), settings.timeout)
         self._settings = settings
         self._shards = Shards(settings)
-        self._entry = self._entry_node()
+        kind = MasterNode if settings.mode == "sentinel" else RedisNode
+        # The node to go to when nothing better is known.
+        self._entry = kind(settings, self._shards, self._health, settings.seeds or [settings.server])
         self._cluster = Cluster(settings, self._entry) if settings.mode == "cluster" else None
         self._has_answered = False
-        self._losses: dict[RedisNode, Losses] = {}
         self._warn_of_move = WarnOnce(WARN_EVERY)
-
-    def _entry_node(self) -> RedisNode:
-        """The node to go to when nothing better is known."""
-        settings = self._settings
-        if settings.mode == "sentinel":
-            return MasterNode(settings, self._health)
-        if settings.mode == "cluster":
-            return RedisNode(settings, self._health, settings.seeds)
-        return RedisNode(settings, self._health, [settings.server], self._shards)
 
     def close(self) -> None:
         for node in (self._entry, *(list(self._cluster.nodes.values()) if self._cluster else ())):
@@ -88,7 +66,7 @@ class RedisStore(SharedStore):
     def read_blobs(self, names: Sequence[str]) -> list[bytes | None]:
         found: list[bytes | None] = []
         while len(found) < len(names):
-            at_once = _BLOBS_AT_ONCE if self._shards.layout in (Layout.ONE_SERVER, Layout.BY_TAG) else 1
+            at_once = _BLOBS_AT_ONCE if self._shards.heeds_tags else 1
             _, *values = self._ask(BlobCall(self._settings, names[len(found) : len(found) + at_once]))
             found += values
         return found
@@ -106,13 +84,14 @@ class RedisStore(SharedStore):
 
     def _ask(self, request: BlobCall) -> list[Any]:
         node = self._cluster.owners[request.slot()] if self._cluster else self._entry
-        retries = Retries(self._settings, self._cluster, self._shards, request, None)
+        retries = Retries(self._settings, self._cluster, request, None)
         with node.health.errand():
             try:
                 while True:
                     generation = node.generation
                     if isinstance(reply := node.ask(request), list):
-                        self._look_for_losses(node)
+                        with suppress(Outage):  # A process works on blobs for as long as it makes calls.
+                            node.look_for_losses(self.losses)
                         return reply
                     node = run_sync(retries.next_node(node, generation, reply))
             except Outage:
@@ -120,57 +99,29 @@ class RedisStore(SharedStore):
                     self._cluster.refresh_anyhow()
                 raise
 
-    def _look_for_losses(self, node: RedisNode) -> None:
-        """It goes with the work on blobs, which a process does for as long as it makes calls."""
-        losses = self._losses.get(node) or self._losses.setdefault(node, Losses(node.health.label, self.losses))
-        if losses.is_due():
-            with suppress(Outage):
-                losses.note(node.ask(BlobCall.for_info(self._settings)))
-
     async def _send(self, loop: Loop | None, command: Command, probing: bool = False) -> Sequence[Result]:
         """With no loop, it blocks."""
         request, node = ScriptCall(self._settings, command), self._entry
         if self._cluster:
-            self._require_one_tag(command)
+            self._shards.home_of(request)  # A mistake is raised even in an outage.
             node = self._cluster.owners[request.slot()]
         if node.health.problem and not probing:
             node.health.check()
             return await self._send(loop, command)  # This caller has probed it, and the slot may have a new owner.
         retries = None
         try:
-            if not self._cluster and self._shards.layout is not _ONE_SERVER:
-                await self._fit_to_shards(loop, request, command)
             while True:
                 generation = node.generation
                 reply = await node.pipeline(loop).submit(request) if loop else node.ask(request)
-                if results := read_results(reply, len(command.calls)):
+                if results := request.read(reply):
                     self._has_answered = True
                     return results
-                retries = retries or Retries(self._settings, self._cluster, self._shards, request, loop)
+                retries = retries or Retries(self._settings, self._cluster, request, loop)
                 node = await retries.next_node(node, generation, reply)
         except Outage as outage:
-            if isinstance(outage, ReplyLost) and hasattr(request, "late_reply"):
-                outage.late_results = {command: partial(_late_results, request, len(command.calls))}
+            if isinstance(outage, ReplyLost) and request.late_reply:
+                outage.late_results = {command: request.late_results}
             self._fail(node, outage, command, probing)
-
-    def _require_one_tag(self, command: Command) -> None:
-        calls = command.calls
-        if len(calls) > 1 and not self._settings.one_slot and len({call.key for call in calls}) > 1:
-            raise StoreError(_ONE_SLOT)
-
-    async def _fit_to_shards(self, loop: Loop | None, request: ScriptCall, command: Command) -> None:
-        """Lets the request share a run of the script only with keys that belong on the same server."""
-        shards, has_several = self._shards, len(command.calls) > 1
-        # A proxy that has been set right has been restarted, and the new connection finds that out.
-        if shards.layout is Layout.UNKNOWN or (shards.layout is Layout.BY_NAME and has_several):
-            await self._entry.wait_until_connected(loop)
-        if shards.layout is Layout.BY_TAG:
-            self._require_one_tag(command)
-            request.batch_key = (request.batch_key, request.tag)
-        elif shards.layout is Layout.BY_NAME:
-            if has_several:
-                raise StoreError(f"{self.label} is a sharding proxy, and {_HASH_TAG}")
-            request.batch_key = (request.batch_key, request.keys[0])
 
     def _fail(self, node: RedisNode, outage: Outage, command: Command, probing: bool) -> NoReturn:
         if isinstance(outage, SlotMoving):
@@ -178,7 +129,7 @@ class RedisStore(SharedStore):
                 self._warn_of_move("%s; such calls are left to on_error", str(outage))
             raise outage
         if isinstance(outage, Busy):
-            node.health.fail(outage, command)
+            raise node.health.note(outage, command) from None
         is_connecting = isinstance(outage, StillConnecting)
         if not self._has_answered:
             if unusable := " or ".join(self._settings.unusable()):
@@ -189,12 +140,7 @@ class RedisStore(SharedStore):
             node.retire(Outage(str(outage)))
         if probing:
             raise outage
-        node.health.fail(outage, command)
-
-
-def _late_results(request: ScriptCall, count: int) -> list[Result] | None:
-    """An error means that the request did not run."""
-    return None if (reply := request.late_reply()) is None else read_results(reply, count) or []
+        raise node.health.note(outage, command) from None
 
 
 class SlotMoving(Outage):
@@ -208,16 +154,12 @@ class _SlotMovedUnderScript(SlotMoving, ReplyLost):
 class Retries:
     """Those of one request. From the first on it goes alone, since its batch may have been refused for another."""
 
-    def __init__(
-        self, settings: RedisConfig, cluster: Cluster | None, shards: Shards, request: ScriptCall, loop: Loop | None
-    ) -> None:
+    def __init__(self, settings: RedisConfig, cluster: Cluster | None, request: ScriptCall, loop: Loop | None) -> None:
         self._settings = settings
         self._cluster = cluster
-        self._shards = shards
         self._request = request
         self._loop = loop
         self._deadline = monotonic() + settings.timeout
-        self._pause = 0.0
         self._hops = 0
         self._codes: set[str] = set()  # Of the earlier replies.
 
@@ -239,30 +181,29 @@ class Retries:
             if is_repeat:
                 raise Outage(redact(reply, self._settings.server))
         elif code == "TRYAGAIN":  # Some of the keys have moved to the slot's next owner, or do not exist yet.
-            await self._wait_for_slot(reply)
+            self._hops = 0
+            if is_repeat:  # Going alone may have been enough.
+                await self._wait_for_slot(reply)
             node = cluster.owners[request.slot()] if cluster else node
         elif code == "CROSSSLOT" and not is_repeat:
-            self._shards.note_slots()
+            node.shards.is_split = True
         elif code != "NOSCRIPT":
             raise self._explain(code, detail, reply)
         if self._hops == _MOST_HOPS:
             raise SlotMoving(f"{self._settings!r} sent a request on {_MOST_HOPS} times")
-        request.carry_script(asking=code == "ASK")
+        request.carries_script = True
+        request.asking = code == "ASK"
         return node
 
     async def _wait_for_slot(self, reply: object) -> None:
-        pause, self._hops = self._pause, 0
-        self._pause = min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
-        if not pause:  # Going alone may be enough.
-            return
-        if monotonic() + pause > self._deadline:
+        if monotonic() + _PAUSE_FOR_SLOT > self._deadline:
             raise SlotMoving(self._moving(reply))
         if self._loop:
             over: Promise[None] = Promise(self._loop)
-            self._loop.call_later(pause, over.resolve)
+            self._loop.call_later(_PAUSE_FOR_SLOT, over.resolve)
             await over
         else:
-            time.sleep(pause)
+            time.sleep(_PAUSE_FOR_SLOT)
 
     def _moving(self, reply: object) -> str:
         return f"slot {self._request.slot()} of {self._settings!r} is migrating: {redact(reply, self._settings.server)}"
@@ -275,7 +216,7 @@ class Retries:
         if code == "WRONGTYPE":
             return StoreError(f"another program uses the prefix {self._settings.prefix!r} in {label}")
         if code in ("MOVED", "ASK", "CROSSSLOT"):
-            return StoreError(f"{label} is a cluster; use redis+cluster://. Also, {_ONE_SLOT}")
+            return StoreError(f"{label} is a cluster; use redis+cluster://. Also, {ONE_SLOT}")
         if "compiling" in detail:
             return StoreError(f"{label} is too old: tidegate needs Redis 7 or later, or Valkey")
         if "non local key" in detail or "rehashing of slot" in detail:

@@ -7,7 +7,7 @@ import inspect
 import socket
 import ssl
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from redis.exceptions import ClusterDownError, TryAgainError
 
 from ..._runtime import fork
 from ..base import Outage, ReplyLost
-from ..pool import Pooled, poller
+from ..pool import NO_ANSWER, Pooled, poller
 from .settings import Endpoint, RedisConfig
 
 _TEMPORARY_CODES = {"BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "OOM", "TRYAGAIN"}
@@ -40,10 +40,6 @@ class TimedOut(Outage):
     """A connection could not be made in time."""
 
 
-def no_answer(timeout: float, kind: type[Outage]) -> Outage:
-    return kind(f"no answer within {timeout:g} s")
-
-
 def is_temporary(reply: object) -> bool:
     text = str(reply)
     return text.partition(" ")[0] in _TEMPORARY_CODES or any(words in text for words in _TEMPORARY_WORDS)
@@ -62,8 +58,6 @@ def redact(message: object, server: Endpoint) -> str:
 
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-
-pack_command: Callable[[Any], bytes] = hiredis.pack_command  # Its own stub allows one word only.
 
 
 class Wire(Pooled):
@@ -109,34 +103,24 @@ class Wire(Pooled):
             raise ReplyLost(f"the connection was lost: {error}") from None
         return replies
 
-    def ask(self, data: bytes, timeout: float) -> Any:
+    def ask(self, data: bytes, timeout: float, count: int = 1, failure: type[Outage] = ReplyLost) -> list[Any]:
+        """The timeout is for the server's silence. What is there counts, however late this thread comes to look."""
         self.send(data)
-        while not (replies := self._next_replies(timeout, ReplyLost)):
-            pass
-        return replies[0]
+        replies: list[Any] = []
+        while len(replies) < count:
+            poll = poller(self.socket.fileno(), or_room=True) if self.unsent else self._poll
+            if not (poll(1000 * timeout) or poll(0)):
+                raise failure(NO_ANSWER % timeout)
+            if self.unsent:
+                self.send()
+            replies += self.receive()
+        return replies
 
     def late_reply(self, number: int) -> Any:
         """Of those that were due when it was given up, counting from 0. None if that one has not come."""
         if number >= len(self._late_replies):
             self._late_replies += self.receive()
         return self._late_replies[number] if number < len(self._late_replies) else None
-
-    def ask_all(self, commands: Sequence[tuple[object, ...]], timeout: float) -> list[Any]:
-        """It raises `TimedOut` if the replies do not come in time."""
-        self.send(b"".join(map(pack_command, commands)))
-        replies: list[Any] = []
-        while len(replies) < len(commands):
-            replies += self._next_replies(timeout, TimedOut)
-        return replies
-
-    def _next_replies(self, timeout: float, failure: type[Outage]) -> list[Any]:
-        """The timeout is for the server's silence. What is there counts, however late this thread comes to look."""
-        poll = poller(self.socket.fileno(), or_room=True) if self.unsent else self._poll
-        if not (poll(1000 * timeout) or poll(0)):
-            raise no_answer(timeout, failure)
-        if self.unsent:
-            self.send()
-        return self.receive()
 
 
 T = TypeVar("T")
@@ -161,7 +145,7 @@ def connect(server: Endpoint, timeout: float) -> Wire:
     except Outage:
         raise
     except redis.TimeoutError:
-        raise no_answer(timeout, TimedOut) from None
+        raise TimedOut(NO_ANSWER % timeout) from None
     except (redis.RedisError, OSError, UnicodeError) as error:
         bad_tls = server.tls and type(error.__cause__ or error.__context__) in _TLS_MISTAKES
         refused = isinstance(error, redis.AuthenticationError)
@@ -206,10 +190,10 @@ def _open_socket(server: Endpoint, timeout: float) -> socket.socket:
         connection.disconnect()
 
 
-def query(wire: Wire, timeout: float, *commands: tuple[object, ...]) -> list[Any]:
+def query(wire: Wire, timeout: float, *commands: Any) -> list[Any]:
     """The replies to commands that change nothing, so that losing them is no `ReplyLost`."""
     try:
-        return wire.ask_all(commands, timeout)
+        return wire.ask(b"".join(map(hiredis.pack_command, commands)), timeout, len(commands), TimedOut)
     except ReplyLost as lost:
         raise Outage(*lost.args) from None
 

@@ -1,63 +1,23 @@
-"""The connections to one server. A thread takes one for each call; an event loop's calls share one, in a pipeline."""
-
-from __future__ import annotations
+"""An event loop's calls to one server. They share a connection and, where they can, a run of the script."""
 
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._core.clock import monotonic
+from ..._core.errors import StoreError
 from ..._runtime import background
 from ..._runtime.loops import Loop, Promise, Timer, call_from_thread
 from ..base import Busy, Outage, ReplyLost
-from ..pool import Pool
-from ..shared import LONGEST_WAIT, afresh
+from ..pool import NO_ANSWER, Pool
+from ..shared import NO_TURN, afresh
 from .script import ScriptCall, pack_requests
-from .wire import Wire, no_answer
+from .shards import Shards
+from .wire import Wire
 
 _BATCH = 32  # The server can work on one batch while the loop makes the next.
 _MOST_SENT = 512  # The rest wait here, where they can still be turned away.
-
-
-class WirePool(Pool[Wire]):
-    def __init__(self, timeout: float) -> None:
-        super().__init__(timeout)
-        self.timeout = timeout
-        self._pipelines: dict[Loop, Pipeline] = {}
-
-    def after_fork(self) -> None:
-        super().after_fork()
-        self._pipelines = {}
-
-    def retire(self, failure: Outage | None = None) -> None:
-        self._pipelines = {}
-        super().retire(failure)
-
-    def ask(self, request: ScriptCall) -> Any:
-        wire = self.take()
-        try:
-            reply = wire.ask(pack_requests([request]), self.timeout)
-        except ReplyLost:
-            self.discard(wire)
-            request.late_reply = partial(_late_answer, wire, 0, 0, 1)
-            raise
-        self.give_back(wire)
-        return reply
-
-    def pipeline(self, loop: Loop) -> Pipeline:
-        if not (pipeline := (pipelines := self._pipelines).get(loop)):
-            for other in list(pipelines):
-                if other.is_closed():
-                    pipelines.pop(other, None)
-            pipeline = pipelines[loop] = Pipeline(self, loop, on_end=pipelines.pop)
-        return pipeline
-
-    async def wait_until_connected(self, loop: Loop | None) -> None:
-        if loop:
-            await self.pipeline(loop).connected()
-        else:
-            self.give_back(self.take())
 
 
 def _answers(reply: Any, count: int) -> list[Any]:
@@ -69,24 +29,19 @@ def _late_answer(wire: Any, number: int, place: int, count: int) -> Any:
     return _answers(wire.late_reply(number), count)[place]
 
 
-class _Queued(NamedTuple):
-    since: float
-    batch: list[ScriptCall]
-
-
 class Pipeline:
     """It ends when no call is left, so an idle loop holds no connection and can be closed at any time."""
 
-    def __init__(self, pool: WirePool, loop: Loop, on_end: Callable[[Loop], object]) -> None:
+    def __init__(self, pool: Pool[Wire], shards: Shards, loop: Loop, on_end: Callable[[Loop], object]) -> None:
         self._on_end = on_end
         self._pool = pool
+        self._shards = shards
         self._loop = loop
-        self._queued: deque[_Queued] = deque()  # In batches, each of which is one run of a script.
-        self._sent: deque[list[ScriptCall]] = deque()
+        self._queued: deque[ScriptCall] = deque()
+        self._sent: deque[list[ScriptCall]] = deque()  # In batches, each of which is one run of a script.
         self._silent_since = 0.0  # The last reply, or the first request after it.
-        self._unanswered = 0  # The requests in those.
+        self._unanswered = 0  # The requests that have been sent.
         self._flush_is_due = self._writing = self._ended = False
-        self._want_wire: list[Promise[None]] = []
         self._wire: Wire | None = None
         self._timer: Timer | None = None
         if wire := pool.take_idle():
@@ -98,37 +53,21 @@ class Pipeline:
         self._wire = wire
         self._loop.add_reader(wire.socket.fileno(), self._guarded, self._read)
         self._timer = self._loop.call_later(self._pool.timeout, self._guarded, self._check_deadline)
+        if self._queued:
+            self._flush()
 
     def _wait_for_wire(self) -> None:
         """It blocks."""
         try:
-            call_from_thread(self._loop, self._guarded, partial(self._begin, self._pool.take()))
+            call_from_thread(self._loop, self._guarded, partial(self._use, self._pool.take()))
         except Exception as error:
             call_from_thread(self._loop, self._fail, afresh(error))
 
-    def _begin(self, wire: Wire) -> None:
-        self._use(wire)
-        for promise in self._want_wire:
-            promise.resolve()
-        self._flush()
-
-    def connected(self) -> Promise[None]:
-        promise: Promise[None] = Promise(self._loop)
-        if self._wire:
-            promise.resolve()
-            self._guarded(self._flush)
-        else:
-            self._want_wire.append(promise)
-        return promise
-
     def submit(self, request: ScriptCall) -> Promise[Any]:
         request.reply = Promise(self._loop)
-        batch = self._queued[-1].batch if self._queued else None
-        if batch and len(batch) < _BATCH and request.batch_key == batch[0].batch_key:
-            batch.append(request)
-        else:
-            self._queued.append(_Queued(monotonic(), batch := [request]))
-        if not self._sent or len(batch) == _BATCH:
+        request.queued_at = monotonic()
+        self._queued.append(request)
+        if not self._sent or len(self._queued) == _BATCH:
             self._guarded(self._flush)
         elif not self._flush_is_due:
             self._flush_is_due = True
@@ -152,21 +91,36 @@ class Pipeline:
                 request.late_reply = partial(_late_answer, wire, number, place, len(batch))
                 request.reply.resolve(error=afresh(error))
         unsent = Outage(*error.args) if isinstance(error, ReplyLost) else error
-        waiting = [request.reply for queued in self._queued for request in queued.batch]
-        for promise in [*waiting, *self._want_wire]:
-            promise.resolve(error=afresh(unsent))
+        for request in self._queued:
+            request.reply.resolve(error=afresh(unsent))
+
+    def _take_batches(self) -> list[list[ScriptCall]]:
+        """It needs a connection, since making one shows how the keys are spread."""
+        batches: list[list[ScriptCall]] = []
+        last_kind, is_split = None, self._shards.is_split
+        while self._queued and self._unanswered < _MOST_SENT:
+            request = self._queued.popleft()
+            try:
+                home = self._shards.home_of(request) if is_split else None
+            except StoreError as mistake:
+                request.reply.resolve(error=afresh(mistake))
+                continue
+            kind = request if request.carries_script else (request.script, home)
+            if kind != last_kind or len(batches[-1]) == _BATCH:
+                batches.append([])
+            batches[-1].append(request)
+            last_kind = kind
+            self._unanswered += 1
+        return batches
 
     def _flush(self) -> None:
         self._flush_is_due = False
         if not (wire := self._wire):
             return
-        commands, was_idle = [], not self._sent
-        while self._queued and self._unanswered < _MOST_SENT:
-            self._sent.append(batch := self._queued.popleft().batch)
-            self._unanswered += len(batch)
-            commands.append(pack_requests(batch))
-        if commands or wire.unsent:
-            wire.send(b"".join(commands))
+        was_idle, batches = not self._sent, self._take_batches()
+        self._sent += batches
+        if batches or wire.unsent:
+            wire.send(b"".join(map(pack_requests, batches)))
         if was_idle:
             self._silent_since = monotonic()
         if self._writing != bool(wire.unsent):
@@ -197,10 +151,9 @@ class Pipeline:
 
     def _turn_away(self) -> None:
         """Each that is past its time, and that the last reply made no room for."""
-        longest = max(self._pool.timeout, LONGEST_WAIT)
-        while self._queued and self._silent_since - self._queued[0].since > longest:
-            for request in self._queued.popleft().batch:
-                request.reply.resolve(error=Busy(f"a call got no turn within {longest:g} s"))
+        longest = self._pool.longest_wait
+        while self._queued and self._silent_since - self._queued[0].queued_at > longest:
+            self._queued.popleft().reply.resolve(error=Busy(NO_TURN % longest))
 
     def _check_deadline(self) -> None:
         """The loop may have stalled and not the server, so it looks before it gives up."""
@@ -208,7 +161,7 @@ class Pipeline:
         if (left := (since := self._silent_since) + timeout - monotonic()) <= 0:
             self._read()
             if self._silent_since == since:
-                raise no_answer(timeout, ReplyLost)
+                raise ReplyLost(NO_ANSWER % timeout)
         if not self._ended:
             self._timer = self._loop.call_later(max(left, 0.001), self._guarded, self._check_deadline)
 
