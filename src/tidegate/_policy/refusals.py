@@ -22,13 +22,14 @@ log = logging.getLogger("tidegate.refusals")
 INTERVAL = 10  # Seconds.
 _KEYS_OF_A_RULE = 10  # So that a flood under one rule leaves room for the keys of others.
 _MOST_KEYS = 100
+_NEW_BAN = "new_ban"
 _VERBS = {
     "refused": "refused",
     "banned": "refused, for a ban,",
     "shadowed": "would have refused",
     "outage": "refused, for want of its store,",
+    _NEW_BAN: "banned",
 }
-_NEW_BAN = "new_ban"
 
 
 class _Kind(NamedTuple):
@@ -63,15 +64,15 @@ class RefusalLog(fork.Forkable):
             event, limit, reason = "banned", call.limit.name, result.reason
         kind = _Kind("shadowed" if terms.shadow else event, charge.backend.family.name, limit.partition("/")[0])
         if self._is_first(kind, key := charge.key[limit], reason):
-            _write(kind, "a request", 1, key, reason)
+            shown = shown_key(key)
+            _write(kind, f"a request of {shown!r}", key=shown, count=1, reason=reason)
 
     def note_ban(self, policy: str, key: BlockedKey, record: Record, now: int) -> None:
         """One that has just been made."""
         kind, shown = _Kind(_NEW_BAN, policy, record.target or WHOLE_POLICY), shown_ban_key(key)
         if log.isEnabledFor(logging.INFO) and self._is_first(kind, shown, record.reason):
             seconds = round((record.until - now) / SECOND)
-            fields = kind._asdict() | {"key": shown, "count": 1, "reason": record.reason, "seconds": seconds}
-            log.info("%s banned %r for %d s%s", _who(kind), shown, seconds, _because(record.reason), extra=fields)
+            _write(kind, f"{shown!r} for {seconds} s", key=shown, count=1, reason=record.reason, seconds=seconds)
 
     def _is_first(self, kind: _Kind, key: StoredKey, reason: str | None) -> bool:
         """Whether it gets a line of its own. Otherwise it is counted."""
@@ -93,35 +94,27 @@ class RefusalLog(fork.Forkable):
         with self._lock:
             repeats, others = self._repeats, self._others
             self._start_afresh()
-        for (kind, key, reason), count in [*repeats.items(), *(((kind, None, None), n) for kind, n in others.items())]:
-            if kind.event != _NEW_BAN and count:
-                _write(kind, f"{count} more request{'s' * (count > 1)}", count, key, reason)
-            elif key is None:
-                fields = kind._asdict() | {"key": None, "count": count}
-                log.info("%s banned %d more key%s", _who(kind), count, "s" * (count > 1), extra=fields)
+        for (kind, key, reason), count in repeats.items():
+            if count and kind.event != _NEW_BAN:
+                shown = shown_key(key)
+                _write(kind, f"{_more(count, 'request')} of {shown!r}", key=shown, count=count, reason=reason)
+        for kind, count in others.items():
+            what = _more(count, "key") if kind.event == _NEW_BAN else f"{_more(count, 'request')} of other keys"
+            _write(kind, what, key=None, count=count)
 
 
-def _who(kind: _Kind) -> str:
+def _more(count: int, thing: str) -> str:
+    return f"{count} more {thing}{'s' * (count > 1)}"
+
+
+def _write(kind: _Kind, what: str, reason: str | None = None, **fields: object) -> None:
+    who = f"the {'shadow rule' if kind.event == 'shadowed' else 'rule'} {kind.rule!r}"
     if kind.rule == WHOLE_POLICY:
-        return "the policy"
-    return f"the {'shadow rule' if kind.event == 'shadowed' else 'rule'} {kind.rule!r}"
-
-
-def _because(reason: str | None) -> str:
-    return f": {reason!r}" if reason else ""
-
-
-def _write(kind: _Kind, requests: str, count: int, key: StoredKey | None, reason: str | None) -> None:
-    shown = None if key is None else shown_key(key)
-    log.info(
-        "%s %s %s of %s%s",
-        _who(kind),
-        _VERBS[kind.event],
-        requests,
-        "other keys" if shown is None else repr(shown),
-        _because(reason),
-        extra=kind._asdict() | {"key": shown, "count": count} | ({} if reason is None else {"reason": reason}),
-    )
+        who = "the policy"
+    if reason is not None:
+        fields["reason"] = reason
+    because = f": {reason!r}" if reason else ""
+    log.info("%s %s %s%s", who, _VERBS[kind.event], what, because, extra=kind._asdict() | fields)
 
 
 REFUSALS = RefusalLog()
