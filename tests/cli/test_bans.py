@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from tidegate import Policy
-from tidegate._cli.cells import find_cells
+from tidegate._cli.cells import Named
 
 from tests.support.policies import ask
 from tests.support.servers import eventually
@@ -142,7 +142,7 @@ def test_a_reason_stays_text(live, command, listed):
 
 def test_a_banned_address_is_also_in_the_cells_that_older_workers_read(live, command, path):
     def blocked():
-        cells = find_cells(path, ["192.0.2.1"], "pages").cells
+        cells = Named(path, ["192.0.2.1"], "pages").cells
         return [status.blocked_for > 3500 for cell in cells for _, status in cell.statuses()]
 
     live(PAGES)

@@ -1,7 +1,7 @@
 """Finds what a policy's store holds for the values on a command line: their cells, and the bans on them."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from .._core.numbers import SECOND, printable
 from .._http.addresses import Network
 from .._http.keys import DIGESTED_KINDS, KeyPart
 from .._http.rule_set import WHOLE_POLICY
-from .._http.rules import NamedLimits, Override, Rule
+from .._http.rules import NamedLimits, Rule
 from .._limiter.backend import Backend, backend_of
 from .._limiter.blocking import Subject, in_force
 from .._limiter.blocks.copy import range_of
@@ -76,21 +76,15 @@ class RuleKey(NamedTuple):
         kinds = {part.kind for part in self.rule.key.parts if part not in self.meant.lacks}
         return shown_key(self.meant.key) if kinds <= {"ip", "global", *DIGESTED_KINDS} else None
 
-    @property
-    def override(self) -> Override | None:
-        return self.policy.current().override_for(self.rule, self.meant.key)
-
     def limiter(self, limits: NamedLimits) -> Limiter:
-        return limiter_in(
-            self.policy.limiters.family(self.rule.shadow)._replace(on_error="raise", prefetch=0, track=False), limits
-        )
+        family = self.policy.limiters.family(self.rule.shadow)
+        return limiter_in(family._replace(on_error="raise", prefetch=0, track=False), limits)
 
     def limiters(self) -> list[Limiter]:
         """Those of every plan, and of the key's overrides even if they have ended."""
         overrides = self.policy.current().book.overrides.get(self.rule, {}).get(self.meant.key, ())
-        return [
-            self.limiter(each) for each in (*self.rule.limits.values(), *(each.limits for each in overrides)) if each
-        ]
+        limits = [*self.rule.limits.values(), *(each.limits for each in overrides)]
+        return [self.limiter(each) for each in limits if each]
 
     def plan(self, chosen: str | None = None) -> str:
         """The key tells its plan only if it is the one that the plans list."""
@@ -103,66 +97,12 @@ class RuleKey(NamedTuple):
         stored = parts.get(KeyPart("header", plans.header))
         return plans.of_stored(stored) if stored else plans.default
 
-    def limits(self, plan: str) -> NamedLimits:
-        """Those that apply now."""
-        return override.limits if (override := self.override) else self.rule.limits_of(plan)
-
     def statuses(self) -> Iterator[tuple[str, LimitStatus]]:
         for limiter in self.limiters():
             yield from limiter.peek(self.meant.key).limits.items()
 
     def is_in_use(self) -> bool:
         return any(status.used or status.blocked_for for _, status in self.statuses())
-
-
-class Found(NamedTuple):
-    policy: Policy
-    rule: Rule | None  # The one that was named.
-    text: str | None  # The values, as a list of bans would show them.
-    network: Network | None  # If they are one address or range.
-    cells: list[RuleKey]
-    left_out: list[str]  # For each rule that has such a key and cannot apply to it, a sentence that says why.
-
-    @property
-    def subjects(self) -> list[Subject]:
-        return [cell.subject for cell in self.cells]
-
-    def check_has_key(self) -> None:
-        if not (self.cells or self.left_out or self.network):
-            rules = self.policy.current().book.rules
-            keys = "; ".join(f"{rule.name}: {' '.join(map(str, rule.key.parts))}" for rule in rules)
-            raise ValueError(f"no rule has such a key; give a value for each part of one ({keys})")
-
-
-def find_cells(path: Path, values: Sequence[str], only: str | None) -> Found:
-    """A value of - is read from standard input, which keeps a secret out of the shell's history."""
-    may_be_secret = "-" in values
-    values = [sys.stdin.readline().rstrip("\r\n") if value == "-" else value for value in values]
-    policy = open_policy(path)
-    book = policy.current().book
-    rules = {rule.name: rule for rule in book.rules}
-    named = None if only is None else rules[known(only, rules, "rule")]
-    network = network_for(values[0], book.clients) if len(values) == 1 else None
-    found = Found(policy, named, join(values) if values or named else None, network, [], [])
-    for rule in [named] if named else rules.values():
-        own = keys_for(rule, values, book.clients, named is not None) if values or named else []
-        cells = [RuleKey(policy, rule, meant) for meant in own]
-        if own and (reason := why_not(book, rule, own[0].address)):
-            # A user may have chosen such an address as a name.
-            cells = [cell for cell in cells if not cell.meant.address and cell.is_in_use()]
-            found.left_out.extend([] if cells else [f"the rule {rule.name!r} does not apply: {reason}"])
-        found.cells.extend(cells)
-    return found._replace(cells=_keeping_secret(found.cells)) if may_be_secret else found
-
-
-def _keeping_secret(cells: list[RuleKey]) -> list[RuleKey]:
-    """If a rule takes the value for a secret, those that would send it to the store as it is are left out."""
-    if not any(cell.has_secret for cell in cells):
-        return cells
-    kept = [cell for cell in cells if cell.shown is not None or cell.has_secret]
-    for name in dict.fromkeys(cell.rule.name for cell in cells if cell not in kept):
-        warn(f"the rule {name!r} is left out, since it would store the value undigested; name it with --rule")
-    return kept
 
 
 class Ban(NamedTuple):
@@ -201,23 +141,60 @@ def bans_of(policy: Policy) -> list[Ban]:
     ]
 
 
-def is_named(ban: Ban, found: Found) -> bool:
-    """Whether the command line names that very ban, even if the policy has changed since it was made."""
-    if found.rule and ban.rule != found.rule.name:
-        return False
-    return ban.network == found.network if ban.network else ban.key == found.text or ban.subject in found.subjects
+class Named:
+    """What the values on a command line stand for.
 
+    A value of - is read from standard input, which keeps a secret out of the shell's history.
+    """
 
-def bans_on(found: Found) -> list[Ban]:
-    """Those that the command line names, and those on the ranges around it."""
-    return [
-        ban
-        for ban in bans_of(found.policy)
-        if is_named(ban, found)
-        or (ban.holds(found.network) and (not found.rule or ban.rule in (None, found.rule.name)))
-    ]
+    def __init__(self, path: Path, values: Sequence[str], only: str | None) -> None:
+        may_be_secret = "-" in values
+        values = [sys.stdin.readline().rstrip("\r\n") if value == "-" else value for value in values]
+        self.policy = open_policy(path)
+        self.book = book = self.policy.current().book
+        rules = {rule.name: rule for rule in book.rules}
+        self.rule = None if only is None else rules[known(only, rules, "rule")]
+        self.network = network_for(values[0], book.clients) if len(values) == 1 else None
+        self._text = join(values) if values or self.rule else None  # As a list of bans would show them.
+        self.cells: list[RuleKey] = []
+        self.left_out: list[str] = []  # Why a rule that has such a key cannot apply to it.
+        for rule in [self.rule] if self.rule else rules.values():
+            for meant in keys_for(rule, values, book.clients, bool(self.rule)) if values or self.rule else ():
+                cell = RuleKey(self.policy, rule, meant)
+                if reason := why_not(book, rule, meant.address):
+                    self.left_out.append(f"the rule {rule.name!r} does not apply: {reason}")
+                elif meant.address or not self.network or cell.is_in_use():  # A name may look like an address.
+                    self.cells.append(cell)
+        if may_be_secret and any(cell.has_secret for cell in self.cells):
+            for cell in [cell for cell in self.cells if cell.shown is None and not cell.has_secret]:
+                warn(f"the rule {cell.rule.name!r} is left out: it would store the value undigested; give --rule")
+                self.cells.remove(cell)
+
+    def check_has_key(self) -> None:
+        if not (self.cells or self.left_out or self.network):
+            keys = "; ".join(f"{rule.name}: {' '.join(map(str, rule.key.parts))}" for rule in self.book.rules)
+            raise ValueError(f"no rule has such a key; give a value for each part of one ({keys})")
+
+    def bans(self) -> tuple[list[Ban], list[Ban]]:
+        """Its own, even if the policy has changed since they were made, and those on the ranges around it."""
+        own, around = [], []
+        subjects = [cell.subject for cell in self.cells]
+        for ban in bans_of(self.policy):
+            is_same = ban.network == self.network if ban.network else ban.key == self._text or ban.subject in subjects
+            if is_same and (not self.rule or ban.rule == self.rule.name):
+                own.append(ban)
+            elif ban.holds(self.network) and (not self.rule or ban.rule in (None, self.rule.name)):
+                around.append(ban)
+        if not own and not around:
+            self.check_has_key()
+        return own, around
 
 
 policy_argument = click.argument("policy", type=click.Path(path_type=Path))
-key_argument = click.argument("values", metavar="[KEY]...", nargs=-1)
-rule_option = click.option("--rule", metavar="NAME", help="Only this rule. A global rule needs this, and no KEY.")
+
+
+def key_command(function: Callable[..., None]) -> click.Command:
+    """One that takes a policy, the values of a key, and a rule."""
+    values = click.argument("values", metavar="[KEY]...", nargs=-1)
+    rule = click.option("--rule", metavar="NAME", help="Only this rule. A global rule needs this, and no KEY.")
+    return click.command(epilog="A KEY of - is read from standard input.")(policy_argument(values(rule(function))))

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -10,7 +11,7 @@ import click
 
 from .._core.decision import LimitStatus, figures
 from .._http.rule_set import WHOLE_POLICY
-from .cells import Ban, RuleKey, bans_of, bans_on, find_cells, key_argument, open_policy, policy_argument, rule_option
+from .cells import Ban, Named, RuleKey, bans_of, key_command, open_policy, policy_argument
 from .terminal import say, show_table, time_span
 
 Row: TypeAlias = dict[str, Any]  # As --json prints it, but for waits that never end.
@@ -24,6 +25,11 @@ def _row(status: LimitStatus, ban: Ban | None) -> Row:
         row |= {name: max(row[name], ban.seconds) for name in ("retry_after", "reset_after", "blocked_for")}
         row |= {"allowed": False, "remaining": 0}
     return row
+
+
+def _refuses(ban: Ban, cell: RuleKey) -> bool:
+    is_on_range = bool(ban.network) and ban.rule in (None, cell.rule.name)
+    return not cell.rule.shadow and (is_on_range or ban.subject == cell.subject)
 
 
 def _slack(row: Row) -> tuple[float, ...]:
@@ -45,52 +51,46 @@ def _notes(cell: RuleKey, row: Row) -> Iterator[str]:
         yield "inexact, as the store is full"
 
 
-@click.command()
-@policy_argument
-@key_argument
-@rule_option
+@key_command
 @click.option("--plan", metavar="NAME", help="The plan to show the figures under.  [default: the key's own]")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def inspect(policy: Path, values: tuple[str, ...], rule: str | None, plan: str | None, as_json: bool) -> None:
-    """Show what is left for KEY: an address, a user or another value. A KEY of - is read from standard input."""
-    found = find_cells(policy, values, rule)
-    bans, left_out = bans_on(found), found.left_out
-    if not bans:
-        found.check_has_key()
+    """Show what is left for KEY: an address, a user or another value."""
+    named = Named(policy, values, rule)
+    bans = sorted(chain(*named.bans()), key=lambda ban: ban.seconds)
     rows: dict[str, Row] = {}
-    texts, unshown = {}, list(bans)
-    for cell in found.cells:
-        over = [
-            ban for ban in bans if ban.subject == cell.subject or (ban.network and ban.rule in (None, cell.rule.name))
-        ]
-        ban = over[-1] if over and not cell.rule.shadow else None  # The last to end.
-        until = override.until.isoformat() if (override := cell.override) else None
-        if not (limits := cell.limits(own_plan := cell.plan(plan))):
-            left_out.append(f"the rule {cell.rule.name!r} does not limit this key" + f" until {until}" * bool(until))
+    notes, in_rows = {}, []
+    for cell in named.cells:
+        override, own_plan = named.policy.current().override_for(cell.rule, cell.meant.key), cell.plan(plan)
+        until = override.until.isoformat() if override else None
+        if not (limits := override.limits if override else cell.rule.limits_of(own_plan)):
+            named.left_out.append(f"the rule {cell.rule.name!r} does not limit this key at present")
             continue
-        unshown = [each for each in unshown if each != ban]
+        ban = next((ban for ban in reversed(bans) if _refuses(ban, cell)), None)  # The last to end.
+        in_rows.append(ban)
         about = {"key": cell.shown, "shadow": cell.rule.shadow, "plan": own_plan or None, "override_until": until}
         for name, status in cell.limiter(limits).peek(cell.meant.key).limits.items():
             row = _row(status, ban) | about
             if name not in rows or _slack(row) < _slack(rows[name]):
-                rows[name], waits = row, [f"{row[wait]:,.1f} s" for wait in ("retry_after", "reset_after")]
-                texts[name] = [
-                    name,
-                    f"{row['remaining']:,} of {row['capacity']:,}",
-                    *waits,
-                    "; ".join(_notes(cell, row)),
-                ]
+                rows[name] = row
+                notes[name] = "; ".join(_notes(cell, row))
     if as_json:
-        everything = {ban.rule or WHOLE_POLICY: _row(_NO_LIMIT, ban) for ban in unshown} | rows
+        everything = {ban.rule or WHOLE_POLICY: _row(_NO_LIMIT, ban) for ban in bans if ban not in in_rows} | rows
         for row in everything.values():
             row.update({field: None for field, value in row.items() if value == math.inf})
         click.echo(json.dumps(everything))
     else:
         say(*(f"key: {shown}" for shown in dict.fromkeys(row["key"] for row in rows.values()) if shown))
+        table = [["limit", "remaining", "retry after", "full again in", "notes"]]
+        for name, row in rows.items():
+            waits = [f"{row[wait]:,.1f} s" for wait in ("retry_after", "reset_after")]
+            table.append([name, f"{row['remaining']:,} of {row['capacity']:,}", *waits, notes[name]])
         if rows:
-            show_table([["limit", "remaining", "retry after", "full again in", "notes"], *texts.values()], (0, 4))
-        say(*(f"banned: {ban}" for ban in bans), *["no rule limits this key"] * (not rows and not bans))
-    for reason in dict.fromkeys(left_out) if rule or not rows else ():
+            show_table(table, text_columns=(0, 4))
+        elif not bans:
+            say("no rule limits this key")
+        say(*(f"banned: {ban}" for ban in bans))
+    for reason in dict.fromkeys(named.left_out) if rule or not rows else ():
         click.echo(reason, err=True)
 
 

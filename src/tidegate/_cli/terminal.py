@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Container, Sequence
-from itertools import dropwhile, islice
 
 from rich import box
 from rich.console import Console
@@ -32,11 +31,13 @@ def time_span(seconds: float) -> str:
     """In its two largest units, rounded up to a second."""
     if seconds == math.inf:
         return "ever"
-    minutes, seconds = divmod(math.ceil(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    counts = zip((*divmod(hours, 24), minutes, seconds), ("d", "h", "min", "s"), strict=True)
-    largest = islice(dropwhile(lambda each: not each[0], counts), 2)
-    return " ".join(f"{count} {unit}" for count, unit in largest if count) or "0 s"
+    left = math.ceil(seconds)
+    parts: list[str] = []
+    for unit, size in {"d": 86400, "h": 3600, "min": 60, "s": 1}.items():
+        count, left = divmod(left, size)
+        if count or parts:
+            parts.append(f"{count} {unit}" if count else "")
+    return " ".join(parts[:2]).strip() or "0 s"
 
 
 def show_table(rows: Sequence[Sequence[str]], text_columns: Container[int] = (0,)) -> None:
