@@ -28,13 +28,14 @@ class Gate:
         self._room = Room()
         self._usage = RecentAdmissions()
         self._refused_share = 0.0  # Of the latest calls.
-        self._queue_began: float | None = None  # The one before the application, while it stands.
+        self._is_queued = False  # Whether a queue stands before the application.
+        self._queue_began = now
         self._left_at = now  # When a call last left.
 
     def arrive(self, visit: Visit, now: float, held_up: float = 0) -> None:
         """`held_up` is how long the call has already waited where the gate cannot see, as in a socket's backlog."""
         law = self.law
-        if (self._queue_began or held_up > NO_QUEUE) and self._is_stale(visit, now, held_up):
+        if (self._is_queued or held_up > NO_QUEUE) and self._is_stale(visit, now, held_up):
             return self._refuse(visit, now)
         if law.in_flight >= law.limit and now >= self._next_write_off:
             self._write_off(now)
@@ -47,15 +48,11 @@ class Gate:
         visit.priority = -(2**63)
         self._seat(visit, math.inf, now)
 
-    def leave(self, visit: Visit, now: float, is_sample: bool = True) -> None:
-        """In any state. One that `is_sample` has ended its work, and so tells how long that takes."""
+    def leave(self, visit: Visit, now: float, is_done: bool = True) -> None:
+        """In any state."""
         law, self._left_at = self.law, now
         if self._counted.pop(visit, False):
-            law.in_flight -= 1
-            if visit.cohort:
-                visit.cohort.finish(now - visit.started)
-            if is_sample:
-                law.finish(now, now - visit.started, visit.level)
+            law.end(visit, now, is_done)
             if law.waiting:
                 self._fill(now)
         elif visit.state == INSIDE:
@@ -79,14 +76,10 @@ class Gate:
 
     def _admit(self, visit: Visit, now: float) -> None:
         law = self.law
-        law.in_flight = visit.level = law.in_flight + 1
+        law.begin(visit, now)
         self._counted[visit] = True
         visit.state = INSIDE
-        visit.started = now
-        visit.cohort = cohort = law.cohort
-        if cohort:
-            cohort.join(now)
-        if self._refused_share or self._queue_began:  # Otherwise nobody is ranked, and the time is saved.
+        if self._refused_share or self._is_queued:  # Otherwise nobody is ranked, and the time is saved.
             self._usage.add(visit, now)
             is_over = now - law.refused_at > 2 * self._long_wait()
             self._refused_share *= 0 if is_over else 1 - 1 / _REMEMBERED_CALLS
@@ -96,10 +89,8 @@ class Gate:
         self._next_write_off, oldest = now + _OVERDUE / 8, now - max(_OVERDUE, 10 * self.law.quickest)
         for visit in list(itertools.takewhile(lambda visit: visit.started < oldest, self._counted)):
             del self._counted[visit]
-            self.law.in_flight -= 1
+            self.law.end(visit, now, is_done=False)
             self.overdue += 1
-            if visit.cohort:
-                visit.cohort.finish(now - visit.started)
         self._fill(now)
 
     def _refuse(self, visit: Visit, now: float) -> None:
@@ -144,17 +135,19 @@ class Gate:
             return self.law.doubt
         long = self._long_wait()
         short = min(long / 2, max(_SHORT_WAIT, self.law.occupancy) if self._max_wait is None else long)
-        stood_for = now - (self._queue_began or now)  # Other workers may be refusing, and so hide the need from this.
+        # Other workers may be refusing, and so hide the need from this one.
+        stood_for = now - self._queue_began if self._is_queued else 0
         pressure = min(1, max(self._refused_share / _MANY, stood_for / _LONG_STANDING - 1)) * rank
         return float(long ** (1 - pressure) * short**pressure)
 
     def _is_stale(self, visit: Visit, now: float, held_up: float) -> bool:
         """Only a queue that stands is cut. The one that a single stall leaves clears by itself."""
+        if not self._is_queued:
+            self._queue_began = now
         # If no call has ended during its wait, it was behind none: a pause held it up, or slow middleware.
-        was_queued = held_up > NO_QUEUE and now - held_up <= max(self._left_at, self.law.refused_at)
-        self._queue_began = (self._queue_began or now) if was_queued else None
+        self._is_queued = held_up > NO_QUEUE and now - held_up <= max(self._left_at, self.law.refused_at)
         allowed = self._allowed_wait(self._usage.rank(visit), now)
         if self._max_wait is not None:
             return held_up > max(allowed, NO_QUEUE)
-        is_standing = self._queue_began and (self._refused_share or now - self._queue_began > self._long_wait())
-        return bool(is_standing) and held_up > allowed + max(_SHORT_WAIT, self.law.occupancy)
+        is_standing = self._is_queued and (self._refused_share > 0 or now - self._queue_began > self._long_wait())
+        return is_standing and held_up > allowed + max(_SHORT_WAIT, self.law.occupancy)

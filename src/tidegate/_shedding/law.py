@@ -35,23 +35,21 @@ class Round(NamedTuple):
         return self.calls / self.seconds
 
 
+class Sample:
+    """One call, as the law sees it."""
+
+    __slots__ = ("cohort", "level", "started")
+    started: float
+    level: int  # How many were in flight once it had started.
+    cohort: Cohort | None
+
+
 class Cohort:
     """Calls that began under one limit. To wait for them all keeps the quick ones from speaking for the slow."""
 
-    def __init__(self) -> None:
-        self.calls = self.unfinished = 0.0
-        self.total = self.squares = 0.0  # Of the latencies.
-        self.last_start = 0.0
-
-    def join(self, now: float) -> None:
-        self.calls += 1
-        self.unfinished += 1
-        self.last_start = now
-
-    def finish(self, latency: float) -> None:
-        self.unfinished -= 1
-        self.total += latency
-        self.squares += latency * latency
+    calls = unfinished = 0
+    total = squares = 0.0  # Of the latencies.
+    last_start = 0.0
 
     def close(self, now: float) -> Latency:
         """A call that has yet to end counts with the least that it can have taken."""
@@ -102,11 +100,28 @@ class Law:
         self._in_flight_before = 0  # When the round began.
         self._mean_square = 0.0
 
-    def finish(self, now: float, latency: float, level: int) -> None:
-        """For a call that began with `level` in flight. The caller has counted it out, and told its cohort."""
+    def begin(self, call: Sample, now: float) -> None:
+        self.in_flight = call.level = self.in_flight + 1
+        call.started = now
+        call.cohort = cohort = self.cohort
+        if cohort:
+            cohort.calls += 1
+            cohort.unfinished += 1
+            cohort.last_start = now
+
+    def end(self, call: Sample, now: float, is_done: bool) -> None:
+        """One that `is_done` has ended its work, and so tells how long that takes."""
+        self.in_flight -= 1
+        latency = now - call.started
+        if cohort := call.cohort:
+            cohort.unfinished -= 1
+            cohort.total += latency
+            cohort.squares += latency * latency
+        if not is_done:
+            return
         latencies = self._latencies
         latencies.append(latency)
-        self._levels += level
+        self._levels += call.level
         if (now >= self._round_ends and self._has_enough()) or len(latencies) >= _MOST_ROUND_CALLS:
             latest = self._end_round(now)
             if isinstance(self._phase, Watching | Searching):

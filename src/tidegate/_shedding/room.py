@@ -7,25 +7,22 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from .law import Cohort
+from .law import Sample
 
 _MOST_KEYS = 1000
 _CHANCE = 5  # Keys that are this few calls apart count as alike.
 
 
-class Visit:
+class Visit(Sample):
     """One call, as the gate sees it."""
 
-    __slots__ = ("arrived", "cohort", "key", "level", "priority", "rank", "started", "state", "weight")
+    __slots__ = ("arrived", "key", "priority", "rank", "state", "weight")
     key: Hashable
     priority: int
     weight: float
     state: int
     arrived: float  # Infinite for one that must never be refused.
     rank: float  # From `RecentAdmissions`.
-    started: float
-    level: int  # How many were in flight once it had started.
-    cohort: Cohort | None
 
     def wake(self) -> None:
         """It has stopped waiting."""

@@ -253,7 +253,7 @@ class HeldPlace(Visit):
     def step_out(self) -> None:
         """Gives up the place, or the wait for it, in a way that says nothing of how long the work takes."""
         with self.guard.lock:
-            self.guard.gate.leave(self, self.guard.now(), is_sample=False)
+            self.guard.gate.leave(self, self.guard.now(), is_done=False)
 
     async def step_in(self, runtime: Runtime) -> None:
         """After `step_out`. It goes first, and is not refused."""
