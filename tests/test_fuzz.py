@@ -24,7 +24,6 @@ from tidegate._stores import shm
 from tidegate._stores.opening import read_settings
 from tidegate.clients._gate import Flight, ServerGate
 from tidegate.clients._hints import plain_headers, read_hints
-from tidegate.clients._quota import RoundTrip
 from tidegate.clients._tokens import Usage, UsageReader, estimate
 
 from tests.support import FIXTURES
@@ -149,7 +148,7 @@ def test_response_headers():
     for value in mutants(seeds, 5000):
         for name in ("Retry-After", "Retry-After-Ms", "RateLimit", "X-RateLimit-Reset", "X-RateLimit-Limit", "Date"):
             hints = read_hints(429, plain_headers({"X-RateLimit-Remaining": "0", name: value}), f"try again in {value}")
-            assert 0 <= Flight(gate, {}, False, False, 300).heed(429, hints, RoundTrip(0, 1)) < float("inf")
+            assert 0 <= Flight(gate, {}, False, False, 300).heed(429, hints, gate.now()) < float("inf")
 
 
 def test_queries_and_cookies(tmp_path):
@@ -180,10 +179,10 @@ def test_llm_responses():
     found = set()
     for number, text in enumerate(mutants([whole, events], 3000)):
         body, size = text.encode(errors="surrogateescape"), 7 + number % 50
-        at_once, in_pieces = (UsageReader(200, {"content-type": "text/event-stream"}) for _ in range(2))
-        at_once.feed(body)
+        at_once, in_pieces = (UsageReader({"content-type": "text/event-stream"}) for _ in range(2))
+        at_once.feed(body, 0)
         for start in range(0, len(body), size):
-            in_pieces.feed(body[start : start + size])
+            in_pieces.feed(body[start : start + size], 0)
         usage = at_once.usage(Usage(1, 0, 1))
         assert usage == in_pieces.usage(Usage(1, 0, 1))
         assert all(0 <= count <= 10**12 for count in usage or ())

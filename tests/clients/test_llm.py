@@ -335,15 +335,6 @@ def test_a_stream_with_no_usage_is_settled_from_its_text(limiter, pieces, bound)
     assert used(limiter) == usage(10, pieces)
 
 
-def test_a_call_with_no_bound_reserves_the_longest_of_recent_replies(clock):
-    reserved, limiter = [], Limiter({"spend": "1000000/day"}, clock=clock)
-    body = json.dumps({"usage": {"input_tokens": 1, "output_tokens": 9000}})
-    client = answering(body, limiter, price=lambda model, usage: reserved.append(usage.output_tokens) or 1)
-    for _ in range(2):
-        client.post("/", json={"model": "m", "prompt": "hi"})
-    assert reserved[::2] == [500, 9000]
-
-
 def test_work_that_goes_on_in_the_background_keeps_its_estimate(limiter):
     body = json.dumps({"status": "queued", "usage": None, "output": [{"text": "so far"}]})
     answering(body, limiter).post("/v1/responses", json={"model": "m", "input": "x" * 40, "max_output_tokens": 900})
@@ -371,8 +362,9 @@ def test_what_is_not_a_call_to_a_model_costs_no_tokens(limiter):
     client = answering(json.dumps({"usage": {"input_tokens": 70}}), limiter)
     client.get("/v1/responses/1")
     client.post("/v1/messages/count_tokens", json=CALL)
+    client.post("/v1/models/m:computeTokens", json={"contents": "hi"})
     client.post("/v1/files", files={"file": b"text"})
-    assert used(limiter) == usage(0, 0, requests=3)
+    assert used(limiter) == usage(0, 0, requests=4)
 
 
 def test_money_needs_a_price_in_whole_units():
@@ -406,10 +398,9 @@ def test_a_call_makes_two_visits(sqlite_url, monkeypatch, clock):
 
 @pytest.mark.parametrize("reply", [provider.openai_reply, provider.anthropic_reply])
 @pytest.mark.parametrize("size", [1, 7, 10_000])
-def test_the_usage_is_found_however_a_stream_is_cut(monkeypatch, reply, size):
-    monkeypatch.setattr("tidegate.clients._tokens._READ_EVERY", 10)
+def test_the_usage_is_found_however_a_stream_is_cut(reply, size):
     data = "".join(reply(CALL | {"stream": True, "stream_options": {"include_usage": True}}, 30, 4)).encode()
-    reader = UsageReader(200, {"content-type": "text/event-stream"})
+    reader = UsageReader({"content-type": "text/event-stream"})
     for start in range(0, len(data), size):
-        reader.feed(data[start : start + size])
+        reader.feed(data[start : start + size], 0)
     assert reader.usage(Usage(0, 0, 0)) == (30, 0, 4, 0)

@@ -44,11 +44,41 @@ def test_a_server_that_refuses_what_it_has_no_room_for(world):
     assert lost <= 0.02 and rate >= 0.85 * CAPACITY
 
 
-@pytest.mark.parametrize(("calls", "share"), [(200, 0.7), (500, 0.85)])
-def test_a_server_that_only_slows_down(world, calls, share):
-    """It goes on with the calls that timed out in the first rush, which a short batch cannot make up for."""
+@pytest.mark.parametrize("calls", [200, 500])
+def test_a_server_that_only_slows_down(world, calls):
+    """It goes on with the calls that have timed out."""
     lost, rate = batch(world(slots=SLOTS, queues=True, patience=6), calls)
-    assert lost <= 0.02 and rate >= share * CAPACITY
+    assert lost <= 0.02 and rate >= 0.85 * CAPACITY
+
+
+def test_a_timeout_that_the_request_does_not_show_is_learned(world):
+    here = world(slots=SLOTS, queues=True, patience=6)
+    sdk = here.sdk
+    here.sdk = lambda is_paced: setattr((made := sdk(is_paced)).client, "timeout", None) or made
+    lost, rate = batch(here, 500)
+    assert lost <= 0.02 and rate >= 0.85 * CAPACITY
+
+
+@pytest.mark.parametrize(("chance", "callers", "seconds"), [(0.1, 4, 100), (0.3, 8, 60)])
+def test_refusals_that_come_by_chance_cost_no_more_than_with_no_pacing(world, chance, callers, seconds):
+    def served(is_paced):
+        here, dice = world(), random.Random(0)
+        here.provider.trouble = lambda call: (529, {}, {}) if dice.random() < chance else None
+        return here.job(here.sdk(is_paced), seconds, callers, size=1)[0]
+
+    assert served(is_paced=True) >= 0.95 * served(is_paced=False)
+
+
+def test_a_ceiling_is_dropped_once_refusals_are_seen_to_be_by_chance(world):
+    here, dice = world(slots=SLOTS), random.Random(0)
+    sdk = here.sdk()
+    here.job(sdk, 10, callers=16, size=1)
+    here.provider.free_at = None
+    here.provider.trouble = lambda call: (529, {}, {}) if dice.random() < 0.2 else None
+    here.job(sdk, 50, callers=16, size=1)
+    began = here.clock.now - START
+    served, _ = here.job(sdk, began + 20, callers=16, size=1)
+    assert served >= 0.8 * 16 * 20 / LATENCY
 
 
 @pytest.mark.parametrize("trouble", ["refusals", "timeouts"])

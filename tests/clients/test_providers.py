@@ -213,6 +213,30 @@ def test_a_tier_that_is_refused_holds_up_only_its_like(world, style, extra, key)
     assert standard >= 27 and len(here.sent) - standard <= 12
 
 
+def test_vertexs_flex_tier_is_named_in_a_header(clock):
+    def answer(request):
+        is_flex = "x-vertex-ai-llm-shared-request-type" in request.headers
+        return httpx2.Response(429, headers={"retry-after": "19"}) if is_flex else httpx2.Response(200)
+
+    with llm.pace(httpx2.Client(transport=httpx2.MockTransport(answer), base_url=URL)) as client:
+        began, flex = clock.now, {"X-Vertex-AI-LLM-Shared-Request-Type": "flex"}
+        for headers, waited in [(flex, 0), ({}, 0), (flex, 19)]:
+            client.post("/models/m:generateContent", json={"contents": "hi"}, headers=headers)
+            assert clock.now - began == pytest.approx(waited, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "message", ["Resource exhausted, please try again later.", "Resource exhausted. Please try again later."]
+)
+def test_a_refusal_by_vertexs_shared_pool_sets_no_pace(world, clock, message):
+    here, refusals = world("vertex", {}, is_async=False, latency=0.1), [(429, {}, error(429, message))]
+    sdk, here.provider.trouble = here.sdk(), lambda call: refusals and refusals.pop()
+    here.run(sdk.ask())
+    began = clock.now
+    here.run(*[sdk.ask(size=1) for _ in range(10)])
+    assert clock.now - began < 10 * 0.11
+
+
 def test_models_under_one_budget_do_not_hold_each_other_up(world):
     here = world("openai", {})
     here.provider.trouble = lambda call: (429, {"retry-after": 30}, error()) if call["model"] == "busy" else None

@@ -132,6 +132,7 @@ class OpenAiSdk(Sdk):
         style, prefix = self.world.style, "Async" * self.world.is_async
         settings = {
             "api_key": "made-up",
+            "timeout": min(self.world.patience, 600),
             "http_client": pace(self.world.http_client(httpx if style == "groq" else httpx2)),
         }
         if style == "azure":

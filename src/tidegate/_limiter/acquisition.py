@@ -145,7 +145,20 @@ class Acquisition:
         return True
 
     def _least_waits(self, refusal: HeadRefusal, costs: Sequence[int]) -> list[int]:
-        return list(map(least_wait, [call.limit for call in self._calls], refusal.results, costs))
+        return [
+            result.blocked_for if self._may_end_sooner(call) else least_wait(call.limit, result, cost)
+            for call, result, cost in zip(self._calls, refusal.results, costs, strict=True)
+        ]
+
+    def _may_end_sooner(self, call: Call) -> bool:
+        """Whether its wait is for a release or a settlement, whose time is not known."""
+        return call.limit.leased or (self._extra is not None and self._extra.awaits_settlement(call))
+
+    def _certain(self, refused: Sequence[Result]) -> int:
+        pairs = zip(self._calls, refused, strict=True)
+        return max(
+            each.blocked_for if self._may_end_sooner(call) and each.wait < NEVER else each.wait for call, each in pairs
+        )
 
     async def _pause_for_others(self, queue: WaitQueue) -> int:
         """How long to leave the room to a waiter of another process, if one is ahead."""
@@ -172,7 +185,7 @@ class Acquisition:
             if not queue.refuse(self._place, HeadRefusal(now, refused)):
                 return
         if line and not (self._extra and answers[0].blocked_for):  # A checkpoint is no business of other processes.
-            line.note(self._name, self._place, _certain(self._calls, answers))
+            line.note(self._name, self._place, self._certain(answers))
         wait = max(result.wait for result in refused)
         if line and certain < wait:
             wait = max(certain, min(wait, line.poll_for(self._place)))
@@ -187,7 +200,7 @@ class Acquisition:
 
     def _certain_wait(self, refused: Sequence[Result]) -> int:
         """The part of the wait that no release of a lease can shorten. It raises if there is no point in waiting."""
-        certain, pairs = _certain(self._calls, refused), zip(self._calls, refused, strict=True)
+        certain, pairs = self._certain(refused), zip(self._calls, refused, strict=True)
         is_dropped = any(call.limit.leaky_burst and each.wait and not each.blocked_for for call, each in pairs)
         left = self._waiter.deadline - self._waiter.now()
         if certain >= NEVER or is_dropped or max(certain, 1) > left or self._max_waiters == 0:
@@ -201,7 +214,7 @@ class Acquisition:
         """In the decision, a refusal by the checkpoint is a block."""
         if wait := extra.enter():
             return [Result(wait=wait, reset=wait, blocked_for=wait)] * len(calls)
-        if not is_admitted(results := await self._visit(calls)):
+        if not is_admitted(results := await extra.ask(calls, self._visit)):
             extra.turn_back()
         return results
 
@@ -258,11 +271,6 @@ class Acquisition:
             await self._backend.undo(self._runtime, calls, results)
         finally:
             self._leave()
-
-
-def _certain(calls: Sequence[Call], refused: Sequence[Result]) -> int:
-    pairs = zip(calls, refused, strict=True)
-    return max(each.blocked_for if call.limit.leased and each.wait < NEVER else each.wait for call, each in pairs)
 
 
 _MOST_KEYS = 1000

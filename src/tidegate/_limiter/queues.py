@@ -5,16 +5,16 @@ there is room for. They are woken together, so they go in one turn of their loop
 all, they stay behind, and the head asks for them.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from heapq import heapify, heappop, heappush
 from operator import le
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._core.algorithms import BUCKET
 from .._core.decision import PythonDecision
 from .._core.errors import RateLimited
 from .._core.limits import Limit, LimitSet
-from .._core.messages import Call, Result
+from .._core.messages import Call, Result, Results
 from .._core.numbers import NEVER
 from .._runtime import fork
 from .._runtime.loops import running_loop
@@ -30,12 +30,16 @@ _MIDDLE = 2**41  # Priorities are within this of each other.
 class Checkpoint(Protocol):
     """Something in this process that an `acquire` must also pass, each time that it asks the store."""
 
-    @property
-    def gate(self) -> Hashable:
-        """Calls with the same one queue together, and it wakes them as a cell does."""
+    gate: Any  # Calls with the same one queue together, and it wakes them as a cell does.
 
     def enter(self) -> int:
         """The microseconds to wait. With 0, the call has passed."""
+
+    def ask(self, calls: Sequence[Call], visit: Callable[..., Awaitable[Results]]) -> Awaitable[Results]:
+        """Makes the visit of a call that has passed. It may change the costs."""
+
+    def awaits_settlement(self, call: Call) -> bool:
+        """Whether a refusal of it may be for charges that are yet to be settled for less."""
 
     def turn_back(self) -> None:
         """The store has refused a call that had passed."""
@@ -256,7 +260,7 @@ class WaitQueues(fork.Forkable):
 
 def least_wait(limit: Limit, refused: Result, cost: int) -> int:
     """A lower bound, in microseconds since the head of the queue was refused, on admitting `cost` units."""
-    if limit.leased or limit.leaky_burst or cost <= 0:
+    if limit.leaky_burst or cost <= 0:
         return refused.blocked_for
     if limit.shape.kernel == BUCKET and limit.amount and not refused.blocked_for:
         return max(refused.wait, refused.reset - 1 + (cost - limit.capacity) * limit.period // limit.amount)

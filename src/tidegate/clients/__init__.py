@@ -31,5 +31,5 @@ def status(client: object) -> dict[Any, KeyStatus]:
             limits = {name: quota.limit for name, quota in quotas}
             remaining = {name: max(0, round(quota.limit - quota.held(now))) for name, quota in quotas}
             reason = (gate.reason or NO_ROOM) if gate.waiting else None
-            found[key] = KeyStatus(limits, remaining, len(gate.load.calls), len(gate.waiting), reason)
+            found[key] = KeyStatus(limits, remaining, gate.load.law.in_flight, len(gate.waiting), reason)
     return found

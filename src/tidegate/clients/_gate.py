@@ -14,7 +14,6 @@ from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from typing import Any
-from weakref import WeakSet
 
 from .._core.clock import ManualClock, steady_now
 from .._core.errors import StoreError
@@ -24,7 +23,8 @@ from .._runtime import fork
 from .._runtime.runtime import Runtime
 from .._stores.base import Blob
 from ._hints import FINAL, OVERLOAD, RATE, Hints, QuotaReport, StatedWait
-from ._load import OVERLOADED, SERVED, UNTOLD, Load
+from ._load import OVERLOADED, SERVED, UNTOLD, Attempt, Load
+from ._providers import AMPLE_OUTPUT, LONGEST_OUTPUT
 from ._quota import RoundTrip, ServerQuota
 from ._slowdown import Slowdown
 
@@ -33,8 +33,11 @@ _BLOB_LASTS = 3600
 _EXCHANGES = 10  # A second, by all processes together. Each makes at most one, unless it has news.
 _NEWS = 0.75  # A quota that has fallen to this share of what the others know is news.
 
-lock = fork.lock()  # It guards every gate.
 _LOOK_AGAIN = 0.25  # While a reply may end the wait sooner than it seems.
+_FIRST_REPLIES = 20  # Until a model has given so many, nothing is assumed of their length.
+USUAL_OUTPUT = 500  # Tokens, until replies have been seen.
+
+lock = fork.lock()  # It guards every gate.
 
 
 class ServerGate:
@@ -46,27 +49,40 @@ class ServerGate:
         self.slowdown, self.load = Slowdown(), Load(self.now())
         self.calls = 0
         self.peers = 0.0  # The calls of other processes, for each of ours.
-        self.unanswered: WeakSet[object] = WeakSet()
+        self.unanswered: set[Flight] = set()
         self.unreported: deque[Flight] = deque(maxlen=10_000)  # Those that have gone since `heard`.
-        self.waiting: WeakSet[object] = WeakSet()
+        self.waiting: set[object] = set()
         self.reason = ""  # Why it last held a call back, unless the limiter has since.
         # By whether the prompt is cached, and by unit: the sums of recent calls' real costs and of their estimates.
         self.outcomes: dict[tuple[bool, str], tuple[float, float]] = {}
+        self.recent_output = float(USUAL_OUTPUT)  # The longest of a model's recent replies that had no cap.
+        self.output_ceiling = LONGEST_OUTPUT  # What such a call reserves.
+        self._longest_output = self._uncapped_replies = 0
         self.next_exchange, self._told_calls = -math.inf, 0
         self._told: dict[str, int] = {}  # What remained, at the last exchange.
 
     def now(self) -> float:
         return (self._clock.micros if self._clock else steady_now()) / SECOND
 
-    def learn(self, reports: list[QuotaReport], trip: RoundTrip, ahead: Callable[[str], float]) -> bool:
+    def learn(self, reports: list[QuotaReport], trip: RoundTrip, flight: Flight | None = None) -> bool:
         """False if they tell nothing, as when the reply to a later call has come first."""
         if not reports or trip.sent < self.heard.sent:
             return False
-        self.heard, self.quotas = trip, {each.name: self.quotas.get(each.name) or ServerQuota(each) for each in reports}
+        later = [each for each in self.unreported if each.sent >= trip.sent]
+        known, self.quotas, self.heard = self.quotas, {}, trip
         for report in reports:
-            since = [(each.sent, each.cost(report.unit)) for each in self.unreported if each.sent >= trip.sent]
-            self.quotas[report.name].correct(report, trip, since, ahead(report.unit), self.peers)
+            quota = self.quotas[report.name] = known.get(report.name) or ServerQuota(report)
+            since = [(each.sent, each.cost(report.unit)) for each in later]
+            ahead = flight.ahead * flight.cost(report.unit) if flight and flight.ahead else 0
+            quota.correct(report, trip, since, ahead, self.peers)
         return True
+
+    def note_uncapped(self, written: int) -> None:
+        self.recent_output = max(0.95 * self.recent_output, written)
+        self._longest_output = max(self._longest_output, written)
+        self._uncapped_replies += 1
+        is_known = self._uncapped_replies >= _FIRST_REPLIES
+        self.output_ceiling = max(AMPLE_OUTPUT if is_known else LONGEST_OUTPUT, self._longest_output)
 
     def has_news(self) -> bool:
         return any(each.report.remaining < _NEWS * self._told.get(name, math.inf) for name, each in self.quotas.items())
@@ -93,7 +109,7 @@ class ServerGate:
             if known["reports"] and known["trip"][0] - skew > self.heard.sent + 0.1:
                 reports = [QuotaReport(*each) for each in known["reports"]]
                 reports = [each._replace(reset=each.reset and StatedWait(*each.reset)) for each in reports]
-                self.learn(reports, RoundTrip(*[instant - skew for instant in known["trip"]]), lambda unit: 0)
+                self.learn(reports, RoundTrip(*[instant - skew for instant in known["trip"]]))
             elif self.quotas:
                 known["reports"] = [quota.report._replace(refills=quota.refills) for quota in self.quotas.values()]
                 known["trip"] = [instant + skew for instant in self.heard]
@@ -116,12 +132,14 @@ def gate_for(backend: Backend, name: Hashable) -> ServerGate:
 
 
 class Flight:
-    """It is the `Checkpoint` of the attempt's `acquire`. Cached prompts have their own error of estimate."""
+    """A model works for as long as its response lasts. Cached prompts have their own error of estimate."""
 
     number = 0  # Among the gate's calls, once it has gone.
-    _ahead = 0  # The earlier calls that were unanswered when it went.
+    ahead = 0  # The earlier calls that were unanswered when it went.
     sent = 0.0
+    is_flying = False
     _held_since = math.inf
+    _attempt: Attempt
 
     def __init__(
         self, gate: ServerGate, costs: Mapping[str, int], is_model: bool, is_cached: bool, max_pause: float
@@ -139,27 +157,30 @@ class Flight:
                 real, estimated = self.gate.outcomes.get((self._is_cached, unit), (0, 0))
                 self.gate.outcomes[self._is_cached, unit] = 0.7 * real + cost, 0.7 * estimated + estimate
 
-    def enter(self) -> int:
+    def enter(self, read_timeout: float | None) -> int:
+        """The microseconds to wait. With 0, it has gone."""
         with lock:
             gate, now = self.gate, self.gate.now()
-            wait, reason = max(gate.slowdown.wait(now), gate.load.wait(now, bool(gate.quotas)))
-            for name, quota in gate.quotas.items():
-                if (needed := quota.wait(self.cost(quota.report.unit), now, gate.peers)) > wait:
-                    wait, reason = needed, f"too little is left of {name}"
-            self._held_since = min(self._held_since, now)
-            patience = self._held_since + self._max_pause - now
-            is_hopeless = self._is_model and wait > self._max_pause and not gate.unanswered  # Let it be refused now.
-            if min(wait, patience) > 1e-6 and not is_hopeless:
-                gate.reason = reason
-                return math.ceil(min(wait, patience, _LOOK_AGAIN if gate.load.calls else wait) * SECOND)
+            costs = [(quota, self.cost(quota.report.unit)) for quota in gate.quotas.values()]
+            wait, reason = max(gate.slowdown.wait(now), gate.load.wait(now, bool(costs)))
+            for quota, cost in costs:
+                if (needed := quota.wait(cost, now, gate.peers)) > wait:
+                    wait, reason = needed, f"too little is left of {quota.report.name}"
+            if wait > 1e-6:
+                self._held_since = min(self._held_since, now)
+                patience = self._held_since + self._max_pause - now
+                is_hopeless = self._is_model and wait > self._max_pause and not gate.unanswered  # Let it be refused.
+                if patience > 1e-6 and not is_hopeless:
+                    gate.reason = reason
+                    return math.ceil(min(wait, patience, _LOOK_AGAIN if gate.load.law.in_flight else wait) * SECOND)
             self.number = gate.calls = gate.calls + 1
-            self.sent, self._ahead = now, len(gate.unanswered)
+            self.sent, self.ahead, self._read_timeout = now, len(gate.unanswered), read_timeout
+            self._attempt, self.is_flying = gate.load.start(now), True
             gate.unanswered.add(self)
             gate.unreported.append(self)
             gate.slowdown.charge(now)
-            gate.load.start(self, now)
-            for quota in gate.quotas.values():
-                quota.charge(self.cost(quota.report.unit), now)
+            for quota, cost in costs:
+                quota.charge(cost, now)
             return 0
 
     def turn_back(self) -> None:
@@ -170,7 +191,9 @@ class Flight:
         """Harmless if it has ended."""
         gate = self.gate
         with lock:
-            gate.load.finish(self, gate.now(), outcome, len(gate.waiting))
+            if self.is_flying:
+                self.is_flying, gate.load.law.waiting = False, len(gate.waiting)
+                gate.load.finish(self._attempt, gate.now(), outcome)
             if not is_counted and self in gate.unanswered:
                 gate.slowdown.take_back()
                 if self in gate.unreported:
@@ -179,36 +202,40 @@ class Flight:
                         quota.charge(-self.cost(quota.report.unit), gate.now())
             gate.unanswered.discard(self)
 
-    def heed(self, status: int, hints: Hints, trip: RoundTrip) -> float | None:
+    def heed(self, status: int, hints: Hints, sent: float) -> float | None:
         """Takes in the response. It returns the pause that this calls for, or None if no pause will help."""
-        gate, (refusal, stated, reports, may_resend) = self.gate, hints
+        gate, trip = self.gate, RoundTrip(sent, self.gate.now())
         with lock:
             is_overtaken = self.number and self not in gate.unreported  # By the reply to a later call.
-            if refusal:
-                self.end(is_counted=False, outcome=OVERLOADED if refusal == OVERLOAD else UNTOLD)
-            elif not self._is_model:  # A model works for as long as its response lasts.
+            if hints.refusal:
+                self.end(is_counted=False, outcome=OVERLOADED if hints.refusal == OVERLOAD else UNTOLD)
+            elif not self._is_model:
                 self.end(outcome=SERVED if status < 400 else UNTOLD)
             gate.unanswered.discard(self)
-            gate.slowdown.note_answer(trip.sent)
-            while (status < 400 or reports) and gate.unreported and gate.unreported[0].number <= self.number:
+            is_first = gate.slowdown.note_answer(sent) and self.number
+            if is_first and status < 400 and gate.waiting and self._read_timeout and not hints.reports:
+                gate.load.open(trip.received - sent, self._read_timeout)
+            while (status < 400 or hints.reports) and gate.unreported and gate.unreported[0].number <= self.number:
                 gate.unreported.popleft()
-            is_news = not is_overtaken and gate.learn(reports, trip, lambda unit: self._ahead * self.cost(unit))
-            if status < 400 and trip.sent > gate.heard.received + self._max_pause:  # It has stopped telling of them.
+            is_news = not is_overtaken and gate.learn(hints.reports, trip, self)
+            if status < 400 and sent > gate.heard.received + self._max_pause:  # It has stopped telling of them.
                 gate.quotas = {}
-            if self._is_model and not refusal:
-                return 0
-            costs = {quota: max(1, self.cost(quota.report.unit)) for quota in gate.quotas.values()}
-            # The server may put a call's cost higher than we do.
-            short = [quota for quota, cost in costs.items() if quota.report.remaining < 2 * cost - 1]
-            is_too_large = short and all(quota.is_too_large(costs[quota]) for quota in short)
-            if refusal == FINAL or (self._is_model and (is_too_large or (stated or 0) > self._max_pause)):
-                return None
-            if refusal == RATE and self.number and may_resend:
-                for quota in short:
-                    quota.allow_for(quota.limit)
-                if not short:
-                    gate.slowdown.refuse(trip.sent, trip.received, stated and min(stated, self._max_pause))
-            if stated is not None or self._is_model or not is_news:
-                return stated or 0
-            spent = [quota for quota in short if not quota.report.remaining]
-            return max([quota.wait(costs[quota], trip.received, 0) for quota in spent], default=0)
+            return 0 if self._is_model and not hints.refusal else self._pause(hints, trip, is_news)
+
+    def _pause(self, hints: Hints, trip: RoundTrip, is_news: bool) -> float | None:
+        gate, stated = self.gate, hints.retry_after
+        costs = {quota: max(1, self.cost(quota.report.unit)) for quota in gate.quotas.values()}
+        # The server may put a call's cost higher than we do.
+        short = [quota for quota, cost in costs.items() if quota.report.remaining < 2 * cost - 1]
+        is_too_large = short and all(quota.is_too_large(costs[quota]) for quota in short)
+        if hints.refusal == FINAL or (self._is_model and (is_too_large or (stated or 0) > self._max_pause)):
+            return None
+        if hints.refusal == RATE and self.number and hints.may_resend:
+            for quota in short:
+                quota.allow_for(quota.limit)
+            if not short:
+                gate.slowdown.refuse(trip.sent, trip.received, stated and min(stated, self._max_pause))
+        if stated is not None or self._is_model or not is_news:
+            return stated or 0
+        spent = [quota for quota in short if not quota.report.remaining]
+        return max([quota.wait(costs[quota], trip.received, 0) for quota in spent], default=0)

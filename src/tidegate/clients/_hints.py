@@ -14,7 +14,8 @@ from ._providers import OPENAI, Provider
 
 RATE, OVERLOAD, FINAL = "over a limit", "the server is overloaded", "waiting will not help"  # Kinds of refusal.
 
-_LONGEST_VALUE = 2000
+_LONGEST_FIELD = 2000
+_REMAINING = re.compile("(rate-?limit|^anthropic-).*remaining")
 _MOST_QUOTAS = 8
 _NUMBER = re.compile(r"[0-9]{1,15}(?:\.[0-9]{1,20})?")
 _UNITS = {"h": 3600, "ms": 1e-3, "m": 60, "s": 1, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
@@ -52,19 +53,20 @@ class Hints(NamedTuple):
 
 
 def plain_headers(given: Mapping[str, str]) -> dict[str, str]:
-    return {name.lower(): value.strip() for name, value in given.items() if len(value) <= _LONGEST_VALUE}
+    return {name.lower(): value for name, value in given.items()}
 
 
 def read_hints(status: int, headers: Mapping[str, str], body: str = "", provider: Provider = OPENAI) -> Hints:
     """The headers are plain ones. `body` is that of a refusal, if it has been read."""
-    now = _server_time(headers)
-    is_cached = headers.get("age", "0") != "0"
-    stated = [] if is_cached else [*_vendor_reports(headers, now, provider), *_ietf_reports(headers, now)]
-    sound = [each for each in stated if each.limit is None or each.remaining <= each.limit > 0]
-    reports = [each for each in sound if each.reset or each.refills][:_MOST_QUOTAS]
+    reports: list[QuotaReport] = []
+    if headers.get("age", "0") == "0":  # Otherwise it is from a cache.
+        for each in (*_vendor_reports(headers, provider), *_ietf_reports(headers)):
+            is_sound = each.limit is None or each.remaining <= each.limit > 0
+            if is_sound and (each.reset or each.refills) and len(reports) < _MOST_QUOTAS:
+                reports.append(each)
     if status not in (403, 429, 503, 529):
         return Hints(None, None, reports)
-    retry_after, is_spent = _retry_after(headers, body, now), any(not each.remaining for each in reports)
+    retry_after, is_spent = _retry_after(headers, body), any(not each.remaining for each in reports)
     if retry_after is None and not is_spent and is_github(headers):
         retry_after = providers.GITHUB_PAUSE if status == 429 or providers.GITHUB_REFUSAL in body.lower() else None
     if status == 403 and retry_after is None and not is_spent:
@@ -87,24 +89,20 @@ def _server_time(headers: Mapping[str, str]) -> float:
     return now if date is None or 0 <= now - date < 1 else date
 
 
-def _retry_after(headers: Mapping[str, str], body: str, now: float) -> float | None:
+def _retry_after(headers: Mapping[str, str], body: str) -> float | None:
     for name in providers.PAUSE_IN_MS:
         if _NUMBER.fullmatch(text := _first(headers.get(name, ""))):
             return float(text) / 1000
     in_body = providers.PAUSE_IN_BODY.search(body)
-    wait = _wait(headers.get("retry-after", ""), now) or (in_body and _wait(in_body[1], now))
+    wait = _wait(headers.get("retry-after", ""), headers) or (in_body and _wait(in_body[1], headers))
     return wait.seconds if wait else None
 
 
-def _vendor_reports(headers: Mapping[str, str], now: float, provider: Provider) -> Iterator[QuotaReport]:
-    """A header for what remains, with others named like it for the limit and the reset."""
-    for name, value in headers.items():
-        if "remaining" not in name or not (kind := _kind_of(name, provider)) or (remaining := _count(value)) is None:
+def _vendor_reports(headers: Mapping[str, str], provider: Provider) -> Iterator[QuotaReport]:
+    for name, limit_name, reset_name, unit, refills in _quota_headers(tuple(headers), provider):
+        if (remaining := _count(headers[name])) is None:
             continue
-        unit, refills = kind
-        limit = _count(headers.get(name.replace("remaining", "limit"), ""))
-        reset = _wait(headers.get(name.replace("remaining", "reset-after"), ""), now)
-        reset = reset or _wait(headers.get(name.replace("remaining", "reset"), ""), now)
+        limit, reset = _count(headers.get(limit_name, "")), _wait(headers.get(reset_name, ""), headers)
         if not reset and (period := _PERIODS.get(name.rpartition("-")[2])):
             reset = StatedWait(period, period)
         rounding = 1000 if name.startswith("anthropic-") and unit != "requests" and remaining % 1000 == 0 else 1
@@ -112,29 +110,32 @@ def _vendor_reports(headers: Mapping[str, str], now: float, provider: Provider) 
         yield QuotaReport(name, unit, remaining, limit, reset, refills and bool(limit), rounding)
 
 
-@functools.lru_cache(256)
-def _kind_of(name: str, provider: Provider) -> tuple[str, bool] | None:
-    """The unit of the quota that this header is of, and whether that refills."""
-    if not re.search("(rate-?limit|^anthropic-).*remaining", name) or re.match(provider.ignored, name):
-        return None
-    unit = found[0].replace("-", "_") if (found := re.search("(?:input-|output-)?tokens|requests", name)) else ""
-    return unit, bool(re.match(provider.refilling, name))
+@functools.lru_cache(64)  # A server's responses have the same names.
+def _quota_headers(names: tuple[str, ...], provider: Provider) -> list[tuple[str, str, str, str, bool]]:
+    """Each header for what remains, those named like it for the limit and the reset, its unit, and if it refills."""
+    found = []
+    for name in names:
+        if _REMAINING.search(name) and not re.match(provider.ignored, name):
+            limit, reset = name.replace("remaining", "limit"), name.replace("remaining", "reset-after")
+            reset = reset if reset in names else name.replace("remaining", "reset")
+            unit = re.findall("(?:input_|output_)?tokens|requests|$", name.replace("-", "_"))[0]
+            found.append((name, limit, reset, unit, bool(re.match(provider.refilling, name))))
+    return found
 
 
-def _ietf_reports(headers: Mapping[str, str], now: float) -> Iterator[QuotaReport]:
-    if not (field := headers.get("ratelimit")):
+def _ietf_reports(headers: Mapping[str, str]) -> Iterator[QuotaReport]:
+    if not (field := headers.get("ratelimit", "")[:_LONGEST_FIELD]):
         return
-    policies = _members(headers.get("ratelimit-policy", ""))
+    policies = _members(headers.get("ratelimit-policy", "")[:_LONGEST_FIELD])
     members = {"": _parameters(field)} if "remaining=" in field else _members(field)
     for name, values in members.items():
         policy = policies.get(name, {})
-        for left, reset in (("a", "w"), ("r", "t"), ("remaining", "reset")):  # Drafts 12, 8 to 11, and 7.
-            if (remaining := _count(values.get(left, ""))) is not None and policy.get("qu", "requests") == "requests":
-                limit, wait = _count(policy.get("q") or values.get("limit", "")), _wait(values.get(reset, ""), now)
-                yield QuotaReport(
-                    f"ratelimit {name[:100]}", "", remaining, limit, wait, resets_for_next_call=bool(name)
-                )
-                break
+        # Drafts 12, 8 to 11, and 7.
+        remaining = _count(values.get("a") or values.get("r") or values.get("remaining", ""))
+        reset = _wait(values.get("t") or values.get("w") or values.get("reset", ""), headers)
+        if remaining is not None and policy.get("qu", "requests") == "requests":
+            limit = _count(policy.get("q") or values.get("limit", ""))
+            yield QuotaReport(f"ratelimit {name[:100]}", "", remaining, limit, reset, resets_for_next_call=bool(name))
 
 
 def _members(field: str) -> dict[str, dict[str, str]]:
@@ -151,22 +152,24 @@ def _first(text: str) -> str:
 
 
 def _count(text: str) -> int | None:
+    if len(text) < 13 and text.isdecimal() and text.isascii():
+        return int(text)
     text = _first(text)
     return int(float(text)) if _NUMBER.fullmatch(text) and float(text) <= MAX_COUNT else None
 
 
-def _wait(whole_text: str, now: float) -> StatedWait | None:
-    if not (text := whole_text and _first(whole_text)):
-        return None
+def _wait(whole_text: str, headers: Mapping[str, str]) -> StatedWait | None:
+    text = _first(whole_text)
     precision = 0.001 if "." in text or text.endswith("ms") else 1
-    if _NUMBER.fullmatch(text):
-        if (number := float(text)) >= 1000 * _EPOCH:
-            number, precision = number / 1000, 0.001
-        return StatedWait(number, precision) if number < _EPOCH else StatedWait(max(0, number - now), precision, True)
     if _DURATION.fullmatch(text):
-        return StatedWait(sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(text)), precision)
-    instant = _instant(text if text[:4].isdigit() else whole_text)  # An HTTP date has a comma of its own.
-    return None if instant is None else StatedWait(max(0, instant - now), precision, True)
+        return StatedWait(sum([float(number) * _UNITS[unit] for number, unit in _PART.findall(text)]), precision)
+    if not _NUMBER.fullmatch(text):
+        instant = _instant(text if text[:4].isdigit() else whole_text)  # An HTTP date has a comma of its own.
+    elif (instant := float(text)) < _EPOCH:
+        return StatedWait(instant, precision)
+    elif instant >= 1000 * _EPOCH:
+        instant, precision = instant / 1000, 0.001
+    return None if instant is None else StatedWait(max(0, instant - _server_time(headers)), precision, True)
 
 
 @functools.lru_cache(16)  # The responses of one second have the same `Date`.

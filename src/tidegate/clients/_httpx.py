@@ -7,58 +7,33 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar, Unpack
 
 from .._runtime.runtime import ASYNC, BLOCKING, Runtime, run_sync
-from ._pacer import ClientOptions, Costing, LimiterOption, PacedRequest, Pacer
+from ._pacer import ClientOptions, LimiterOption, PacedRequest, Pacer, Sender
 
 _Inner = TypeVar("_Inner")
 
 _NEVER_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol", "InvalidURL")
 
 
-class _TracedExtensions(dict[str, Any]):
-    original: Mapping[str, Any]
-
-
-class _HttpxSender:
+class _HttpxSender(Sender):
     def __init__(self, library: Any, runtime: Runtime, transport: Any, request: Any) -> None:
+        super().__init__(request, request.url.raw_host.decode(), isinstance(request.stream, library.ByteStream))
         self._library, self._runtime, self._transport = library, runtime, transport
-        self.request, self.host = request, request.url.raw_host.decode()
-        self.can_replay = isinstance(request.stream, library.ByteStream)
+        self.read_timeout = request.extensions.get("timeout", {}).get("read")
 
     def content(self) -> tuple[str, Mapping[str, str], bytes]:
         request = self.request
-        return request.url.path, dict(request.headers.items()), request.read() if self.can_replay else b""
+        return request.url.path, _plain(request.headers), request.read() if self.can_replay else b""
 
-    async def send(self) -> tuple[int, Any]:
-        """The extension `trace` tells how far the request gets."""
-        request = self.request
-        extensions = getattr(request.extensions, "original", request.extensions)  # Others may be sending it too.
-        self._is_traced = self._has_begun = False
-        trace = functools.partial(self._trace, extensions.get("trace"))
-        traced = _TracedExtensions(extensions, trace=trace if self._runtime is ASYNC else _blocking(trace))
-        traced.original, request.extensions = extensions, traced
-        try:
-            if self._runtime is ASYNC:
-                response = await self._transport.handle_async_request(request)
-            else:
-                response = self._transport.handle_request(request)
-        finally:
-            request.extensions = extensions
-        return response.status_code, response
+    async def send(self) -> tuple[int, dict[str, str], Any]:
+        if self._runtime is ASYNC:
+            response = await self._transport.handle_async_request(self.request)
+        else:
+            response = self._transport.handle_request(self.request)
+        return response.status_code, _plain(response.headers), response
 
-    async def _trace(self, users_trace: Any, event: str, details: dict[str, Any]) -> None:
-        if users_trace:
-            await self._runtime.result_of(users_trace(event, details))
-        self._is_traced = True
-        if event.endswith("send_request_headers.started"):  # A proxy's tunnel is asked for with a CONNECT.
-            self._has_begun |= details["request"].method.decode() == self.request.method
-
-    def was_sent(self, error: BaseException) -> bool:
-        if self._is_traced:
-            return self._has_begun
-        if isinstance(error, Exception):
-            return not isinstance(error, tuple(getattr(self._library, name) for name in _NEVER_SENT))
-        # It was cancelled. The library's own transport traces nothing only while it waits for a connection.
-        return type(self._transport) not in (self._library.HTTPTransport, self._library.AsyncHTTPTransport)
+    def was_sent(self, error: BaseException | None) -> bool:
+        self.never_sent = tuple(getattr(self._library, name) for name in _NEVER_SENT)
+        return super().was_sent(error)
 
     async def read(self, response: Any) -> bytes:
         if response.is_closed:
@@ -73,14 +48,18 @@ class _HttpxSender:
 
 
 def _decoded(library: Any, headers: Mapping[str, str], raw: bytes) -> bytes:
+    encoding = {"content-encoding": headers.get("content-encoding", "").encode()}
     try:
-        return bytes(library.Response(200, headers=headers, content=raw).content)
+        return bytes(library.Response(200, headers=encoding, content=raw).content)
     except library.DecodingError:  # The caller meets it too.
         return b""
 
 
-def _blocking(flow: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *arguments: run_sync(flow(*arguments))
+def _plain(headers: Any) -> dict[str, str]:
+    """The library's own `items` takes three times as long. It is needed only to join a header that is repeated."""
+    raw = headers.raw
+    plain = {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in raw}
+    return plain if len(plain) == len(raw) else dict(headers.items())
 
 
 @functools.cache
@@ -89,14 +68,14 @@ def _watched_stream(library: Any) -> Any:
         """Shows the body to the reader, and closes the call when the response ends."""
 
         def __init__(self, response: Any, paced: PacedRequest) -> None:
-            self._stream, self._headers, self._paced = response.stream, response.headers, paced
+            self._stream, self._paced = response.stream, paced
             self._compressed: list[bytes] = []
-            is_kept = paced.reader and "content-encoding" in self._headers
+            is_kept = paced.is_model and "content-encoding" in paced.headers
             self._feed = self._compressed.append if is_kept else paced.feed
 
         async def _at_end(self) -> None:
             if self._compressed:
-                self._paced.feed(_decoded(library, self._headers, b"".join(self._compressed)))
+                self._paced.feed(_decoded(library, self._paced.headers, b"".join(self._compressed)))
             await self._paced.close()
 
         def __iter__(self) -> Iterator[bytes]:
@@ -140,13 +119,13 @@ def _check_library(value: object, library: Any) -> None:
 class _Paced(Generic[_Inner]):
     _library: Any
     _runtime: ClassVar[Runtime]
-    _costing: ClassVar[type[Costing]] = Costing
+    _pacer_class: ClassVar[type[Pacer]] = Pacer
     _client_options: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(
         self, limiter: LimiterOption = None, *, transport: _Inner | None = None, **options: Unpack[ClientOptions]
     ) -> None:
-        self._pacer = Pacer(self._runtime, limiter, options, self._costing)
+        self._pacer = self._pacer_class(self._runtime, limiter, options)
         _check_library(transport, self._library)
         self._route: Callable[[Any], Any] = lambda url: transport
         self._transports: list[Any] = [transport]
@@ -160,16 +139,16 @@ class _Paced(Generic[_Inner]):
     async def _exchange(self, request: Any) -> Any:
         if not isinstance(request, self._library.Request):
             _check_library(request, self._library)
-        paced = PacedRequest(self._pacer, _HttpxSender(self._library, self._runtime, self._route(request.url), request))
+        paced = self._pacer.begin(_HttpxSender(self._library, self._runtime, self._route(request.url), request))
         response = await paced.send()
         response.extensions["tidegate"] = paced.charge.decision
-        if paced.is_final and paced.reader:  # The SDKs would try again, some after as long a wait as they are told.
+        if paced.is_final and paced.is_model:  # The SDKs would try again, some after as long a wait as they are told.
             response.headers["x-should-retry"] = "false"
         if response.is_closed:
-            if paced.reader:
+            if paced.is_model:
                 paced.feed(response.content)
             await paced.close()
-        elif paced.reader or paced.backend.has_leases:
+        elif paced.is_model or paced.backend.has_leases:
             response.stream = _watched_stream(self._library)(response, paced)
         return response
 

@@ -1,69 +1,93 @@
 """How many calls may be in flight. The load shedder's law judges by latency, and a ceiling by signs of overload."""
 
 import math
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from collections import deque
 
-from .._shedding.law import Cohort, Law
+from .._shedding.law import Law, Sample
 
 UNTOLD, SERVED, OVERLOADED, TIMED_OUT = range(4)  # What a call's end shows of the server's load.
 
 _STALL = 10  # Seconds with no call begun, after which one more may go. Its caller may be holding a stream open.
-_GROWTH = 0.015  # Of the ceiling at each success, for each success since it was lowered.
+_GROWTH = 0.015  # Of the ceiling at each success, for each success since a refusal lowered it.
+_SAFE = 0.75  # The share of a timeout that calls may take.
+_RECENT = 64  # Calls.
+_RUN = 8  # So many refusals in a row are no chance.
 
 
-class _Start(NamedTuple):
-    time: float
-    number: int
-    level: int
-    served: int  # Until then.
-    cohort: Cohort | None
+class Attempt(Sample):
+    __slots__ = ("served_before", "was_refused")
+    served_before: int
+    was_refused: bool
 
 
 class Load:
     def __init__(self, now: float) -> None:
-        self.calls: WeakKeyDictionary[object, _Start] = WeakKeyDictionary()
-        self._law, self._ceiling, self._last = Law(now), math.inf, _Start(now, 0, 0, 0, None)
+        self.law, self._ceiling = Law(now), math.inf
+        self._recent: deque[Attempt] = deque(maxlen=_RECENT)
         self._served = self._served_at_cut = 0
-        self._last_refused = -math.inf  # Its number.
-        self._room = math.inf  # The calls that the server was serving, when it last refused two in a row.
-        self._timeout = 0.0  # If that is what last lowered the ceiling.
+        self._room = math.inf  # The calls that the server was serving, when it was found to be full.
+        self._timeout = 0.0  # If that is what the ceiling keeps clear of.
+        self._level = self._latency = 0.0  # Of the last few calls that were served.
 
     def wait(self, now: float, has_quotas: bool) -> tuple[float, str]:
         """A server that states quotas has room for them, so its latency is not of our making."""
-        if len(self.calls) + 1 <= min(math.inf if has_quotas else self._law.limit, self._ceiling):
+        law = self.law
+        if law.in_flight + 1 <= self._ceiling and (has_quotas or law.in_flight < law.limit):
             return 0, ""
-        self._law.refused_at = now
-        return self._last.time + max(_STALL, self._law.latency) - now, "the server is overloaded"
+        law.refused_at = now
+        return self._recent[-1].started + max(_STALL, law.latency) - now, "the server is overloaded"
 
-    def start(self, call: object, now: float) -> None:
-        cohort = self._law.cohort
-        self.calls[call] = self._last = _Start(now, self._last.number + 1, len(self.calls) + 1, self._served, cohort)
-        if cohort:
-            cohort.join(now)
+    def start(self, now: float) -> Attempt:
+        call = Attempt()
+        call.served_before, call.was_refused = self._served, False
+        self.law.begin(call, now)
+        self._recent.append(call)
+        return call
 
-    def finish(self, call: object, now: float, outcome: int, waiting: int) -> None:
-        """Harmless twice."""
-        if not (start := self.calls.pop(call, None)):
-            return
-        law, latency = self._law, now - start.time
-        law.in_flight, law.waiting = len(self.calls), waiting
-        if start.cohort:
-            start.cohort.finish(latency)
+    def open(self, latency: float, timeout: float) -> None:
+        """At the first answer, while calls wait for it. A server goes on with those that time out in a rush."""
+        if latency < timeout / 2:
+            self._ceiling = min(self._ceiling, max(self.law.in_flight, _SAFE * timeout / max(latency, 1e-3)))
+            self._timeout = timeout
+
+    def finish(self, call: Attempt, now: float, outcome: int) -> None:
+        self.law.end(call, now, is_done=outcome == SERVED)
+        latency, served_meanwhile = now - call.started, self._served - call.served_before
         if outcome == SERVED:
-            law.finish(now, latency, start.level)
             self._served += 1
-            if self._timeout:  # That sign comes late, so it keeps well clear of the next.
-                self._ceiling += 1 if latency < self._timeout / 3 else 0.25 / self._ceiling
-            else:
-                self._ceiling += _GROWTH * (self._served - self._served_at_cut)
-        elif outcome == TIMED_OUT and (served := self._served - start.served) < 1.25 * start.level:
+            if self._ceiling < math.inf:
+                self._grow(call.level, latency)
+        elif outcome == TIMED_OUT and served_meanwhile < 1.25 * call.level:
             # It is not one slow call: the server cannot get through so many in that time.
-            self._ceiling, self._timeout = max(2, min(self._ceiling, served / 2)), latency
+            self._ceiling, self._timeout = max(2, min(self._ceiling, served_meanwhile / 2)), latency
         elif outcome == OVERLOADED:
-            # A lone refusal may be chance. Those of a burst come in any order, with no success between them.
-            is_in_burst = self._served == self._served_at_cut and self._room < math.inf
-            is_repeated = is_in_burst or abs(start.number - self._last_refused) == 1
-            self._room, self._last_refused = max(1, law.in_flight) if is_repeated else self._room, start.number
-            if is_repeated or self._room < start.level <= self._room + 2:
-                self._ceiling, self._served_at_cut, self._timeout = self._room, self._served, 0
+            call.was_refused = True
+            self._heed_refusal(call)
+
+    def _grow(self, level: int, latency: float) -> None:
+        if not self._timeout:
+            self._ceiling += _GROWTH * (self._served - self._served_at_cut)
+            return
+        self._level += (level - self._level) / 8
+        self._latency += (latency - self._latency) / 8
+        in_time = _SAFE * self._timeout * self._level / max(self._latency, 1e-6)  # By Little's law.
+        self._ceiling = max(self._ceiling + 0.25 / self._ceiling, in_time)
+
+    def _heed_refusal(self, call: Attempt) -> None:
+        """Refusals may come by chance, and then fewer calls would meet them just as often."""
+        refusals, in_flight = bytes(each.was_refused for each in self._recent), self.law.in_flight
+        is_run = b"\1" * min(_RUN, max(3, len(refusals))) in refusals[-3 * _RUN :]
+        is_in_burst = self._room < math.inf and self._served == self._served_at_cut
+        if is_run or is_in_burst or self._contrast(in_flight) > 3.5:
+            self._room = max(1, in_flight)
+        elif call.level <= self._room < math.inf and sum(refusals) >= _RUN and self._contrast(self._room) < 1:
+            self._room = self._ceiling = math.inf
+        if self._room < math.inf:
+            self._ceiling, self._served_at_cut, self._timeout = self._room, self._served, 0
+
+    def _contrast(self, level: float) -> float:
+        """By how many standard errors the calls that began above that level were refused more often than the rest."""
+        share = sum(call.was_refused for call in self._recent) / len(self._recent)
+        above = [call.was_refused for call in self._recent if call.level > level]
+        variance = share * (1 - share) * len(above) * (1 - len(above) / len(self._recent))
+        return (sum(above) - share * len(above)) / math.sqrt(variance) if variance else 0

@@ -1,16 +1,20 @@
 """What the clients share: price a request, wait, send it, heed the response, and perhaps send it again."""
 
+from __future__ import annotations
+
 import itertools
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypedDict
+import sys
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from traceback import walk_tb
+from types import FrameType
+from typing import Any, TypeAlias, TypedDict
 from weakref import WeakKeyDictionary
 
 from .._core import arguments
 from .._core.algorithms import TokenBucket
 from .._core.arguments import Costs, Keys
 from .._core.errors import StoreError
-from .._core.messages import Call
+from .._core.messages import Call, Results
 from .._core.numbers import MAX_COUNT, SECOND, Duration, Timeout, check_function, duration, quote, whole
 from .._limiter import blocking
 from .._limiter.admission import Admission, Charge
@@ -20,11 +24,9 @@ from .._limiter.newness import NewLimiters
 from .._runtime.log import log
 from .._runtime.runtime import Runtime
 from ._gate import Flight, ServerGate, gate_for, lock
-from ._hints import is_github, plain_headers, read_hints
+from ._hints import is_github, read_hints
 from ._load import SERVED, TIMED_OUT, UNTOLD
-from ._providers import OPENAI, Provider
-from ._quota import RoundTrip
-from ._tokens import UsageReader
+from ._providers import OPENAI
 
 LimiterOption: TypeAlias = Limiter | Callable[[Any], Limiter] | None
 
@@ -32,6 +34,8 @@ TOKEN_UNITS = ("tokens", "input_tokens", "output_tokens")
 NO_ROOM = "the limiter has no room"
 
 _LONGEST_PACE = 60 * SECOND  # A limit on calls with a longer period is a budget.
+# Where urllib3 and httpcore make or wait for a connection.
+_CONNECTING = {"cert_verify", "connect", "_connect", "wait_for_connection", "start_tls", "_connect_to_proxy"}
 
 
 class ClientOptions(TypedDict, total=False):
@@ -45,96 +49,66 @@ class ClientOptions(TypedDict, total=False):
     store: Any
 
 
-class Sender(Protocol):
-    """One request of an HTTP library, and the way to send it."""
+class Sender:
+    """One request of an HTTP library. A subclass has the ways to send it, and to read or discard the response."""
 
-    request: Any
-    host: str
-    can_replay: bool
+    never_sent: tuple[type[Exception], ...] = ()  # The library's errors that say so.
+    read_timeout: float | None = None
 
-    async def send(self) -> tuple[int, Any]:
-        """The status, and a response that has `headers`."""
+    def __init__(self, request: Any, host: str, can_replay: bool) -> None:
+        self.request, self.host, self.can_replay = request, host, can_replay
+        self._callers_error = sys.exception()  # A caller may retry from its `except` block.
 
-    def was_sent(self, error: BaseException) -> bool:
-        """Whether the server may have got any of the attempt that ended in this error."""
-
-    async def read(self, response: Any) -> bytes:
-        """Its body, which the caller can then read again."""
-
-    async def discard(self, response: Any) -> None: ...
-
-
-class Price(NamedTuple):
-    key: Keys
-    cost: Costs
-    units: Mapping[str, int]  # The cost in the units of a server's headers. "" is for headers that name none.
-    # For a call to a model: the provider's budget for it, and what is needed to settle it.
-    lane: tuple[str, ...] = ()
-    provider: Provider = OPENAI
-    call: Any = None
-    reserved: Any = None
+    def was_sent(self, error: BaseException | None) -> bool:
+        """A cancellation, or an error of TLS or a proxy, is alike before and after sending. Where it arose tells."""
+        while error is not None and error is not self._callers_error:
+            frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+            if isinstance(error, self.never_sent) or any(map(_is_connecting, frames)):
+                return False
+            error = error.__context__
+        return True
 
 
-class Costing:
-    """Prices a request by the options `key` and `cost`."""
-
-    adapts = False  # Unless the options say.
-    options = ClientOptions.__optional_keys__
-
-    def __init__(self, limiter: LimiterOption, options: ClientOptions) -> None:
-        self._options = options
-
-    def price(self, sender: Sender, backend: Backend) -> Price:
-        """A unit that is left out is judged by what the headers show."""
-        key, cost = self._options.get("key"), value_for(self._options.get("cost", 1), sender.request)
-        if isinstance(cost, Mapping):
-            named = [unit for unit in (*TOKEN_UNITS, "requests") if unit in cost]
-            units = {unit: whole(cost[unit], f"the cost of {unit!r}") for unit in named}
-            units = dict.fromkeys(("", "requests"), units.get("requests", 1)) | units
-            if self._options.get("adapt"):  # It may name units that only the server has a limit for.
-                own = {limit.name for limit in backend.limits}
-                cost = {name: each for name, each in cost.items() if name in own or name not in units}
-        else:
-            size = whole(cost, "the cost")
-            units = {"": size, "requests": 1} | ({"tokens": size, "input_tokens": size} if size != 1 else {})
-        return Price(sender.host if key is None else value_for(key, sender.request), cost, units)
-
-
-def value_for(option: Any, request: object) -> Any:
-    return option(request) if callable(option) else option
+def _is_connecting(frame: FrameType) -> bool:
+    """A proxy's tunnel is asked for with a CONNECT."""
+    if not frame.f_globals.get("__name__", "").startswith(("httpcore", "urllib3", "requests.")):
+        return False
+    return frame.f_code.co_name in _CONNECTING or getattr(frame.f_locals.get("request"), "method", "") == b"CONNECT"
 
 
 class Pacer:
     """One client's options, and what it has learned of its servers."""
 
-    def __init__(
-        self, runtime: Runtime, limiter: LimiterOption, options: ClientOptions, costing: type[Costing] = Costing
-    ) -> None:
-        if unknown := options.keys() - costing.options:
+    known_options = ClientOptions.__optional_keys__
+    adapts_by_default = False
+
+    def __init__(self, runtime: Runtime, limiter: LimiterOption, options: Mapping[str, Any]) -> None:
+        if unknown := options.keys() - self.known_options:
             raise TypeError(f"there is no option {min(unknown)!r}; give it to the transport or adapter that is wrapped")
-        self._arguments = runtime, limiter, options, costing
-        self.runtime, self.timeout = runtime, options.get("timeout")
-        self.adapt = options.get("adapt", costing.adapts)
+        self.runtime, self.limiter, self.options = runtime, limiter, options
+        self.adapt = options.get("adapt", self.adapts_by_default)
         if not isinstance(self.adapt, bool):
             raise TypeError(f"adapt must be True or False, not {quote(self.adapt)}")
-        self._limiter = _limiter_or_function(limiter, self.adapt, options.get("store"))
+        self._source = _limiter_or_function(limiter, self.adapt, options.get("store"))
         self.priority = options.get("priority", 0)
         if not callable(self.priority):
             whole(self.priority, "the priority", least=-MAX_COUNT)
         self.resend = whole(options.get("resend", 0), "resend", most=100)
         self.max_pause = duration(options.get("max_pause", 300), "max_pause") / SECOND
         self._new_limiters = NewLimiters(may_be_kept=True)  # A crawler may keep one for each new host.
-        self.costing: Any = costing(limiter, options)
         self.keys = WeakKeyDictionary[ServerGate, Hashable]()  # Each gate used, as `status` calls it.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy shares what is in the store, and learns the rest again."""
-        return Pacer, self._arguments
+        return type(self), (self.runtime, self.limiter, self.options)
+
+    def begin(self, sender: Sender) -> PacedRequest:
+        return PacedRequest(self, sender)
 
     def backend_for(self, request: object) -> Backend:
-        if isinstance(self._limiter, Limiter):
-            return backend_of(self._limiter)
-        if not isinstance(limiter := self._limiter(request), Limiter):
+        if isinstance(self._source, Limiter):
+            return backend_of(self._source)
+        if not isinstance(limiter := self._source(request), Limiter):
             raise TypeError(f"the function must return a Limiter, not {type(limiter).__name__}")
         self._new_limiters.note(backend_of(limiter))
         return backend_of(limiter)
@@ -152,25 +126,55 @@ def _limiter_or_function(source: LimiterOption, adapt: bool, store: Any) -> Limi
     return source
 
 
+def value_for(option: Any, request: object) -> Any:
+    return option(request) if callable(option) else option
+
+
 class PacedRequest:
-    """Each attempt has an `Admission` of its own. Its leases are renewed until `close`, or until this is dropped."""
+    """Each attempt has a `Flight`, and an `Admission` whose leases are renewed until `close` or until this is dropped.
 
-    charge: Charge  # Of the latest attempt, as are the rest.
-    flight: Flight
-    status: int
+    It is the `Checkpoint` of its own `acquire`.
+    """
+
+    provider = OPENAI
+    is_model = is_cached = False  # Whether it is a call to a model, and asks for its prompt to be cached.
     is_final = False  # Whether it was refused, and waiting will not help.
-    reader: UsageReader | None = None  # For a call to a model.
+    _is_open = False  # From an attempt's admission until `close`.
 
-    def __init__(self, pacer: Pacer, sender: Sender) -> None:
+    def __init__(self, pacer: Pacer, sender: Any) -> None:
         self._pacer, self._sender, self._runtime = pacer, sender, pacer.runtime
-        self.backend = backend = pacer.backend_for(sender.request)
-        self.price = price = pacer.costing.price(sender, backend)
+        self.backend = pacer.backend_for(sender.request)
         self._priority = value_for(pacer.priority, sender.request)
-        name = price.lane or (sender.host, *[call.key for call in arguments.for_keys(backend.limits, price.key)])
+        self._price()
+
+    def __del__(self) -> None:
+        if self._is_open:
+            self.flight.end()
+
+    def _price(self) -> None:
+        """`_units` is the cost in the units of a server's headers, where "" is for those that name none."""
+        options, sender = self._pacer.options, self._sender
+        self._key = sender.host if options.get("key") is None else value_for(options["key"], sender.request)
+        self._cost = cost = value_for(options.get("cost", 1), sender.request)
+        if isinstance(cost, Mapping):
+            units = {
+                unit: whole(cost[unit], f"the cost of {unit!r}") for unit in (*TOKEN_UNITS, "requests") if unit in cost
+            }
+            self._units = units | {"": units.get("requests", 1)}
+            if self._pacer.adapt:  # It may name units that only the server has a limit for.
+                own = {limit.name for limit in self.backend.limits}
+                self._cost = {name: each for name, each in cost.items() if name in own or name not in units}
+        else:
+            self._units = {} if whole(cost, "the cost") == 1 else dict.fromkeys(("", "tokens", "input_tokens"), cost)
+        self._use_gate()
+
+    def _use_gate(self, lane: tuple[Hashable, ...] = ()) -> None:
+        """That of a model's lane, or else of the host and the key."""
+        name = lane or (self._sender.host, *[call.key for call in arguments.for_keys(self.backend.limits, self._key)])
+        self._adapts = self._pacer.adapt and len(name) > 1
         with lock:
-            self.gate = gate_for(backend, name)
-            pacer.keys[self.gate] = price.lane or (name if isinstance(price.key, Mapping) else price.key)
-        self._adapts = pacer.adapt and len(name) > 1
+            self.gate = gate_for(self.backend, name)
+            self._pacer.keys[self.gate] = name if lane or isinstance(self._key, Mapping) else self._key
 
     async def send(self) -> Any:
         """Waits, sends, heeds the response, and perhaps sends again. Call `close` once the response has ended."""
@@ -178,49 +182,60 @@ class PacedRequest:
         for resent in itertools.count():
             await self.acquire()
             try:
-                status, response = await sender.send()
+                status, headers, response = await sender.send()
             except BaseException as error:
-                await self._runtime.clean_up(self.fail(error, sender.was_sent(error)), error)
+                await self._runtime.clean_up(self.fail(error), error)
                 raise
             try:
-                headers = plain_headers(response.headers)
-                is_telling = status in (403, 429) and (self.price.call or is_github(headers))
+                is_telling = status in (403, 429) and (self.is_model or is_github(headers))
                 body = (await sender.read(response)).decode(errors="replace") if is_telling else ""
                 if not await self.heed(status, headers, body, resent):
-                    break
+                    return response
             except BaseException as error:
                 await self._runtime.clean_up(self._drop(response), error)
                 raise
             await self._drop(response)
-        return response
 
     async def acquire(self) -> None:
-        pacer, backend, gate, price = self._pacer, self.backend, self.gate, self.price
-        self._admission, self.charge = Admission(), Charge(backend, price.key, price.cost)
-        is_model = self._adapts and bool(price.call)
-        self.flight = Flight(gate, price.units, is_model, is_model and price.call.is_cached, pacer.max_pause)
-        began, checkpoint = gate.now(), self.flight if self._adapts else None
+        backend, gate = self.backend, self.gate
+        self._admission, self.charge = Admission(), Charge(backend, self._key, self._cost)
+        self.flight = Flight(gate, self._units, self.is_model and self._adapts, self.is_cached, self._pacer.max_pause)
+        self.status, self.headers = 0, dict[str, str]()  # Until there is a response.
+        began, checkpoint = gate.now(), self if self._adapts or self.is_model else None
         gate.waiting.add(self)
         try:
-            if checkpoint and backend.is_shared and began >= gate.next_exchange:
+            if self._adapts and backend.is_shared and began >= gate.next_exchange:
                 await gate.exchange(self._runtime, backend)
-            await self._admission.acquire(self._runtime, self.charge, pacer.timeout, self._priority, checkpoint)
+            timeout = self._pacer.options.get("timeout")
+            await self._admission.acquire(self._runtime, self.charge, timeout, self._priority, checkpoint)
         except BaseException:
-            self.flight.end(is_counted=False)  # It may have been waiting only for the store, or a leaky bucket.
+            self.turn_back()  # It may have been waiting only for the store, or a leaky bucket.
             backend.queues.wake([gate])
             raise
         finally:
             gate.waiting.discard(self)
         self._sent = gate.now()
+        self._is_open = self._was_sent = True
         if self._sent > began + 1:
             log().debug("a call to %r waited %.1f s: %s", self._sender.host, self._sent - began, gate.reason or NO_ROOM)
 
+    def enter(self) -> int:
+        return self.flight.enter(self._sender.read_timeout) if self._adapts else 0
+
+    def ask(self, calls: Sequence[Call], visit: Callable[..., Awaitable[Results]]) -> Awaitable[Results]:
+        return visit(calls)
+
+    def awaits_settlement(self, call: Call) -> bool:
+        return False
+
+    def turn_back(self) -> None:
+        self.flight.turn_back()
+
     async def heed(self, status: int, headers: dict[str, str], body: str, resent: int | None) -> bool:
         """Takes in a response, and says whether to send again. With None for `resent`, the library is going to."""
-        pacer, gate, hints = self._pacer, self.gate, read_hints(status, headers, body, self.price.provider)
-        # A response that is only fetched again has its first call's usage.
-        self.status, self.reader = status, UsageReader(status, headers) if self.price.call else None
-        pause = self.flight.heed(status, hints, RoundTrip(self._sent, gate.now()))
+        pacer, gate, hints = self._pacer, self.gate, read_hints(status, headers, body, self.provider)
+        self.status, self.headers = status, headers
+        pause = self.flight.heed(status, hints, self._sent)
         self.is_final, again = pause is None, False
         if hints.refusal:
             await self._refund_all_but(_counts_calls)
@@ -235,37 +250,37 @@ class PacedRequest:
         return again
 
     async def _back_off(self, pause: float, resending: bool) -> None:
-        if self._adapts and self.price.lane:  # The key may be that of other models too.
+        if self._adapts and self.is_model:  # The key may be that of other models too.
             return self.gate.slowdown.pause(self.gate.now() + pause)
         try:
-            calls = arguments.for_keys(self.backend.limits, self.price.key)
-            await blocking.pause(self.backend, self._runtime, calls, pause)
+            await blocking.pause(self.backend, self._runtime, arguments.for_keys(self.backend.limits, self._key), pause)
         except StoreError:  # The response must not be lost to an outage, nor the pause of this request.
             if resending:
                 await self._runtime.sleep(pause, self.backend.clock)
 
     def feed(self, piece: bytes) -> None:
-        """Whoever passes the response's body on must show it here."""
-        if self.reader:
-            self.reader.feed(piece)
+        """Whoever passes the body of a model's response on must show it here."""
+
+    async def _settle(self) -> None:
+        """Only a call to a model has a cost that is known at its end."""
 
     async def close(self) -> None:
-        """Ends the leases, and settles a call to a model unless the caller has."""
-        reader, self.reader = self.reader, None
-        self.flight.end(outcome=SERVED if reader and self.status < 300 else UNTOLD)
+        """Harmless twice."""
+        was_open, self._is_open = self._is_open, False
+        self.flight.end(outcome=SERVED if 0 < self.status < 300 else UNTOLD)
         try:
-            if reader and (costs := self._pacer.costing.final_costs(self, reader)):
-                with suppress(StoreError):
-                    await self.backend.release(self._runtime, self.charge.decision, costs)
+            if was_open:
+                await self._settle()
         finally:
             self.backend.queues.wake([self.gate])
             await self._admission.release(self._runtime)
 
-    async def fail(self, error: BaseException | None, was_sent: bool) -> None:
+    async def fail(self, error: BaseException | None) -> None:
         """Ends an attempt that got no response."""
-        self.flight.end(was_sent, TIMED_OUT if was_sent and "Timeout" in type(error).__name__ else UNTOLD)
+        self._was_sent = self._sender.was_sent(error)
+        self.flight.end(self._was_sent, TIMED_OUT if self._was_sent and "Timeout" in type(error).__name__ else UNTOLD)
         try:
-            if not was_sent:
+            if not self._was_sent:
                 await self._refund_all_but(_sets_the_pace)
         finally:
             await self.close()

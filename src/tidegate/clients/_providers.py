@@ -45,12 +45,13 @@ PROVIDERS = (
     Provider(r"\.azure\.com |/openai/deployments/|AzureOpenAI", refilling="$", ignored=".*-requests"),
     # console.groq.com/docs/rate-limits. Its headers for requests are of the day; only refusals show the minute's limit.
     Provider(r"\.groq\.com |Groq/", final=("capacity_exceeded",)),
-    # ai.google.dev/gemini-api/docs/rate-limits, google.rpc.QuotaFailure, and Vertex AI's page error-code-429. They send
-    # no headers. A quota of the day, or of 0, comes with a `retryDelay` of under a minute all the same.
+    # ai.google.dev/gemini-api/docs/rate-limits, google.rpc.QuotaFailure, and cloud.google.com/vertex-ai/generative-ai/
+    # docs/error-code-429. They send no headers. A quota of the day, or of 0, comes with a `retryDelay` of under a
+    # minute all the same. "Try again later" is for Vertex's shared pool.
     Provider(
         r"\.googleapis\.com |google-genai",
         final=(r'"quotaId\W+\w*PerDay|limit: 0\b|spending cap|credits are depleted',),
-        overloaded=("error-code-429",),
+        overloaded=(r"error-code-429|Resource exhausted\W+[Pp]lease try again later",),
     ),
     OPENAI,
 )
@@ -70,7 +71,7 @@ GITHUB_REFUSAL, GITHUB_PAUSE = "secondary rate limit", 60
 # Requests, from the SDKs' types. The names are those of OpenAI, Anthropic, Gemini, Bedrock's models and then servers.
 MODEL_IN_PATH = re.compile(r"/model/(.+)/(?:invoke|converse)|/(?:models|deployments)/([^/:]+)")
 _KINDS_OF_PATH = {
-    "free": r"/count[_-]tokens|/input_tokens|:countTokens|/tokenize|/threads/[^/]+/messages",
+    "free": r"/count[_-]tokens|/input_tokens|:(count|compute)Tokens|/tokenize|/threads/[^/]+/messages",
     "billed later": r"/batches|/runs|/async-invoke|/batchPredictionJobs|:(batchGenerate|asyncBatch)\w+",
     "input only": r"/embeddings|/moderations|:\w*[eE]mbedContents?",
     "model": r"/(completions|responses|messages|interactions|videos|(invoke|converse)[\w-]*|(audio|images)/\w+)"
@@ -84,6 +85,15 @@ MOST_OUTPUT = {
 }  # fmt: skip
 CHOICES = {"n", "best_of", "candidateCount", "candidate_count", "num_generations"}
 TIER_FIELDS, OWN_TIERS = ("speed", "service_tier", "serviceTier"), ("fast", "flex")  # They are refused by themselves.
+TIER_HEADER = "x-vertex-ai-llm-shared-request-type"
+# For a call with no cap: the most that GPT-5 writes, by developers.openai.com/api/docs/models, and what the guide to
+# reasoning there says to allow for a reply with its thinking.
+LONGEST_OUTPUT, AMPLE_OUTPUT = 128_000, 25_000
+# A request, or the start of a stream, whose model may think without showing it. The speed is above that of such models.
+THINKING = re.compile(
+    rb'"model":\s?"([^"]*/)?(gpt-[5-9]|o\d|gemini|grok)|"(reasoning_)?effort":\s?"(?!none)|"thinking":\s?\{(?![^}]*disab)'
+)
+TOKENS_A_SECOND = 300
 CACHE_MARKS = re.compile(rb'"cache(?:_control|Point)"')
 LINKS = {"url", "image_url", "file_url", "file_id", "file_data", "fileUri", "file_uri", "uri", "images"}
 TEXTS = {"content", "text", "input", "prompt", "system", "instructions", "output", "inputText", "inputs"}
@@ -94,6 +104,7 @@ CREDENTIALS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 # Responses: openai's CompletionUsage and ResponseUsage, anthropic's BetaUsage, google-genai's
 # GenerateContentResponseUsageMetadata and interactions' Usage, and Bedrock's TokenUsage, metrics and headers.
 USAGE = re.compile(r'"(?:usage|usageMetadata|usage_breakdown|amazon-bedrock-invocationMetrics)"\s{0,20}:\s{0,20}(?=\{)')
+COUNT_HEADER = "x-amzn-bedrock-input-token-count"
 COUNTS = {
     "input": "prompt_tokens input_tokens promptTokenCount total_input_tokens inputTokens inputTokenCount "
     "x-amzn-bedrock-input-token-count",

@@ -66,9 +66,12 @@ class Slowdown:
         self._admitted -= 1
         self._next_call -= self.interval
 
-    def note_answer(self, sent: float) -> None:
+    def note_answer(self, sent: float) -> bool:
+        """Whether it is the very first."""
+        is_first = self._blind == _FIRST_CALLS
         if sent >= self._blind_from.until - 0.001:
             self._blind = 0
+        return is_first
 
     def refuse(self, sent: float, now: float, stated: float | None) -> None:
         """Of a call that has been taken back."""

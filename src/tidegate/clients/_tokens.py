@@ -18,7 +18,6 @@ _BYTES_A_TOKEN = 4
 _MEANINGS = {name: meaning for meaning, names in providers.COUNTS.items() for name in names.split()}
 _WRAPPED = re.compile(rb'"bytes":\s?"((?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?)"')  # By Bedrock.
 _STREAM = re.compile("event-?stream|ndjson")
-_READ_EVERY = 65_536  # Bytes of a stream.
 _DECODER = json.JSONDecoder()
 
 
@@ -29,14 +28,17 @@ class Estimate(NamedTuple):
     tier: str = ""
     is_cached: bool = False  # Whether it asks for its prompt to be cached.
     is_countable: bool = True
+    choices: int = 1  # How many replies it asks for.
 
 
 def estimate(body: bytes, path: str) -> Estimate | None:
     """None if it is no call to a model."""
     kind = providers.kind_of_path(path)
-    model = unquote(found[1] or found[2])[-200:] if (found := providers.MODEL_IN_PATH.search(path)) else ""
+    found = providers.MODEL_IN_PATH.search(path)
+    model = unquote(found[1] or found[2])[-200:] if found else ""
     try:
-        if not isinstance(call := None if kind in ("free", "billed later") else json.loads(body), dict):
+        call = None if kind in ("free", "billed later") else json.loads(body)
+        if not isinstance(call, dict):
             raise ValueError
         sent = sum([_size(each, name) for name, each in call.items() if name != "model" and isinstance(each, _SIZED)])
     except (ValueError, RecursionError):
@@ -46,13 +48,20 @@ def estimate(body: bytes, path: str) -> Estimate | None:
         return None
     for name in call.keys() & providers.SETTINGS:
         call = call | call[name] if isinstance(call[name], dict) else call
-    most = max([_count_of(call[name]) or 0 for name in call.keys() & providers.MOST_OUTPUT], default=0)
-    most *= max([_count_of(call[name]) or 1 for name in call.keys() & providers.CHOICES], default=1)
+    cap, choices, tier = 0, 1, ""
+    for name, value in call.items():
+        if name in providers.MOST_OUTPUT:
+            cap = max(cap, _count_of(value) or 0)
+        elif name in providers.CHOICES:
+            choices = max(choices, _count_of(value) or 1)
+        elif name in providers.TIER_FIELDS and value in providers.OWN_TIERS:
+            tier += value
     if isinstance(prompts := call.get("prompt"), list):  # Each is completed, unless they are the tokens of one.
-        most *= max(1, sum(isinstance(each, _SIZED) for each in prompts))
-    tiers = [call[name] for name in providers.TIER_FIELDS if call.get(name) in providers.OWN_TIERS]
-    bound = 0 if kind == "input only" else min(most, MAX_COUNT // 2) or None
-    return Estimate(model, sent, bound, "".join(tiers), bool(providers.CACHE_MARKS.search(body)))
+        choices *= max(1, sum(isinstance(each, _SIZED) for each in prompts))
+    if not cap and call.get("background") is True:  # Its reply will not be seen.
+        cap = providers.AMPLE_OUTPUT
+    most = 0 if kind == "input only" else min(cap * choices, MAX_COUNT // 2) or None
+    return Estimate(model, sent, most, tier, bool(providers.CACHE_MARKS.search(body)), True, choices)
 
 
 def _size(value: Any, name: str, is_text: bool | None = None) -> int:
@@ -87,26 +96,34 @@ class Usage(NamedTuple):
 class UsageReader:
     """Is fed a body's pieces. In the model's own text quotes are escaped, so that cannot be taken for a usage."""
 
-    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+    is_stated = False  # Whether the counts came after the last of the text.
+    names_a_thinker = False
+    silence: float | None = None  # The seconds before the first text.
+    _written = _pieces = 0
+
+    def __init__(self, headers: Mapping[str, str]) -> None:
         kind = headers.get("content-type", "json")
         self._is_stream = bool(_STREAM.search(kind))
-        self._wants_body = status < 300 and (self._is_stream or "json" in kind)
-        self._unread, self._read_at = bytearray(), _READ_EVERY
-        self._counts = _counts(headers)
-        self._is_final = False  # Whether the counts came after the last of the text.
-        self._written = self._pieces = 0
+        self._wants_body = self._is_stream or "json" in kind
+        self._unread = bytearray()
+        self._counts = _counts(headers) if providers.COUNT_HEADER in headers else {}
 
-    def feed(self, piece: bytes) -> None:
+    def feed(self, piece: bytes, seconds: float) -> None:
+        """`seconds` are since the call was sent."""
         self._unread += piece if self._wants_body else b""
-        if self._is_stream and len(self._unread) > self._read_at:
-            self._read(self._unread.rfind(b"\n") + 1)
-            self._read_at = 2 * len(self._unread) + _READ_EVERY
+        if self._is_stream and b"\n" in piece:
+            *lines, self._unread = self._unread.split(b"\n")
+            for line in filter(None, lines):
+                self._read(line)
+            if self._pieces and self.silence is None:
+                self.silence = seconds
 
-    def _read(self, size: int) -> None:
-        data = self._unread[:size]
-        del self._unread[:size]
-        unwrapped = _WRAPPED.sub(lambda found: binascii.a2b_base64(found[1]), data) if self._is_stream else data
-        text = unwrapped.decode("latin-1")
+    def _read(self, data: bytes | bytearray) -> None:
+        """A line of a stream, or a whole body."""
+        if self._is_stream:
+            data = _WRAPPED.sub(lambda found: binascii.a2b_base64(found[1]), data)
+            self.names_a_thinker |= not self._pieces and bool(providers.THINKING.search(data))
+        text = data.decode("latin-1")
         end = counted_to = 0
         while found := providers.USAGE.search(text, end):
             try:
@@ -115,15 +132,17 @@ class UsageReader:
                 continue
             if counts := _counts(usage):
                 self._counts = self._counts | counts if self._is_stream else counts
-                self._is_final, counted_to = "output" in counts, end
+                self.is_stated, counted_to = "output" in counts, end
         if self._is_stream or not self._counts:
             for found in providers.WRITTEN_TEXT.finditer(text):
                 self._written, self._pieces = self._written + len(found[1]), self._pieces + 1
-                self._is_final &= found.start() < counted_to
+                self.is_stated &= found.start() < counted_to
+        else:
+            self.is_stated = True
 
     def usage(self, estimate: Usage) -> Usage | None:
         """At the end. The estimate stands in for what is not known. None if nothing is."""
-        self._read(len(self._unread))
+        self._read(self._unread)
         count = self._counts.get
         if not self._counts and not self._written:
             return None
@@ -136,7 +155,7 @@ class UsageReader:
         cached, written = count("cached", 0), count("written", 0)
         # Some leave thinking out of all but the total.
         received = max(count("output", 0), count("total", 0) - sent - cached - written)
-        if self._is_stream and not (self._is_final and self._pieces):
+        if self._is_stream and not (self.is_stated and self._pieces):
             received = max(received, seen)
         return Usage(sent - within + written, cached + within, received, written + count("written_within", 0))
 

@@ -7,22 +7,23 @@ from typing import Any, Unpack, cast
 from aiohttp import BytesPayload, ClientHandlerType, ClientRequest, ClientResponse
 
 from .._runtime.runtime import ASYNC
-from ._pacer import ClientOptions, LimiterOption, PacedRequest, Pacer
+from ._hints import plain_headers
+from ._pacer import ClientOptions, LimiterOption, PacedRequest, Pacer, Sender
 
 __all__ = ["Middleware"]
 
 
-class _AiohttpSender:
+class _AiohttpSender(Sender):
     def __init__(self, request: ClientRequest, handler: ClientHandlerType) -> None:
-        self.request, self._handler, self.host = request, handler, request.url.raw_host or ""
-        self.can_replay = isinstance(request.body, bytes | BytesPayload)
+        super().__init__(request, request.url.raw_host or "", isinstance(request.body, bytes | BytesPayload))
+        self._handler = handler
 
-    async def send(self) -> tuple[int, ClientResponse]:
+    async def send(self) -> tuple[int, dict[str, str], ClientResponse]:
         self._earlier_response = self.request.response
         response = await self._handler(self.request)
-        return response.status, response
+        return response.status, plain_headers(response.headers), response
 
-    def was_sent(self, error: BaseException) -> bool:
+    def was_sent(self, error: BaseException | None) -> bool:
         """aiohttp gives a request a new response as soon as it has written the headers."""
         return self.request.response is not self._earlier_response
 

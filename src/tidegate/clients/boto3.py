@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from io import BytesIO
-from typing import Any, TypeVar, Unpack, cast
+from typing import Any, TypeVar, Unpack
 from urllib.parse import urlsplit
 
 from botocore import exceptions
@@ -11,20 +11,16 @@ from botocore.response import StreamingBody
 
 from .._runtime.runtime import BLOCKING, run_sync
 from ._hints import plain_headers
-from ._llm import LlmOptions, TokenCosting
-from ._pacer import LimiterOption, PacedRequest, Pacer
+from ._llm import LlmOptions, ModelPacer
+from ._pacer import LimiterOption, Sender
 
 __all__ = ["pace"]
 
 _Client = TypeVar("_Client")
-_NEVER_SENT = (exceptions.EndpointConnectionError, exceptions.ConnectTimeoutError, exceptions.ProxyConnectionError)
 
 
-class _BotoRequest:
-    can_replay = True
-
-    def __init__(self, request: Any) -> None:
-        self.request, self.host = request, urlsplit(request.url).hostname
+class _BotoRequest(Sender):
+    never_sent = (exceptions.EndpointConnectionError, exceptions.ConnectTimeoutError, exceptions.ProxyConnectionError)
 
     def content(self) -> tuple[str, dict[str, str], bytes]:
         """It shows no credential, since a role's keys change, and Bedrock's quotas are the account's."""
@@ -52,7 +48,7 @@ def _after_attempt(request_dict: Any, response: Any, caught_exception: Any, atte
     """To botocore, 0 means to send again, False not to, and None leaves it to its own rules."""
     paced = request_dict["context"].pop("tidegate")
     if not response:
-        run_sync(paced.fail(caught_exception, not isinstance(caught_exception, _NEVER_SENT)))
+        run_sync(paced.fail(caught_exception))
         return None
     http, parsed = response
     refusal = http.text if http.status_code >= 300 else ""
@@ -76,11 +72,12 @@ def pace(client: _Client, limiter: LimiterOption = None, **options: Unpack[LlmOp
     meta: Any = getattr(client, "meta", None)
     if getattr(getattr(meta, "service_model", None), "service_name", None) != "bedrock-runtime":
         raise TypeError(f'expected a boto3.client("bedrock-runtime"), not {type(client).__name__}')
-    pacer = vars(client)["_pacer"] = Pacer(BLOCKING, limiter, options, TokenCosting)
+    pacer = vars(client)["_pacer"] = ModelPacer(BLOCKING, limiter, options)
 
     def before_signing(request: Any, **_: Any) -> None:
         """Of each attempt. A signature would expire in a long wait."""
-        request.context["tidegate"] = paced = PacedRequest(pacer, cast(Any, _BotoRequest(request)))
+        paced = pacer.begin(_BotoRequest(request, urlsplit(request.url).hostname, can_replay=True))
+        request.context["tidegate"] = paced
         run_sync(paced.acquire())
 
     meta.events.register_first("request-created.bedrock-runtime", before_signing)

@@ -9,8 +9,8 @@ import httpx2
 
 from .._core.errors import RateLimited
 from ._httpx import AsyncPacedTransport, PacedTransport, pace_client
-from ._llm import LlmOptions, TokenCosting
-from ._pacer import Costing, LimiterOption
+from ._llm import LlmOptions, ModelPacer
+from ._pacer import LimiterOption, Pacer
 from ._tokens import Usage
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _CONNECTIONS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100
 
 class _ForLlms:
     _library: Any = httpx2
-    _costing: ClassVar[type[Costing]] = TokenCosting
+    _pacer_class: ClassVar[type[Pacer]] = ModelPacer
     _client_options: ClassVar[Mapping[str, Any]] = {"limits": _CONNECTIONS}
 
     def __init__(self, limiter: LimiterOption = None, *, transport: Any = None, **options: Unpack[LlmOptions]) -> None:

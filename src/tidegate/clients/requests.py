@@ -5,7 +5,6 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from traceback import walk_tb
 from typing import Any, Unpack
 from urllib.parse import urlsplit
 
@@ -16,34 +15,25 @@ from urllib3.exceptions import ClosedPoolError, ConnectTimeoutError, DecodeError
 
 from .._runtime.runtime import BLOCKING, run_sync
 from ._hints import plain_headers
-from ._pacer import ClientOptions, LimiterOption, PacedRequest, Pacer
+from ._pacer import ClientOptions, LimiterOption, PacedRequest, Pacer, Sender
 
 __all__ = ["Adapter"]
-
-_NEVER_SENT = (ConnectTimeout, InvalidSchema, InvalidURL, ConnectTimeoutError, ClosedPoolError, EmptyPoolError)
-_BEFORE_SENDING = ("HTTPAdapter.cert_verify", "HTTPConnection.connect", "HTTPSConnection.connect")
 
 _before_retry: ContextVar[Callable[[Any], None] | None] = ContextVar("before_retry", default=None)
 
 
-class _RequestsSender:
+class _RequestsSender(Sender):
+    never_sent = (ConnectTimeout, InvalidSchema, InvalidURL, ConnectTimeoutError, ClosedPoolError, EmptyPoolError)
+
     def __init__(self, request: PreparedRequest, send: Callable[[], Response]) -> None:
-        self.request, self._send, self.host = request, send, urlsplit(request.url or "").hostname or ""
-        self.can_replay = request.body is None or isinstance(request.body, bytes | str)
-        self._callers_error = sys.exception()  # A caller may retry from its `except` block.
+        super().__init__(
+            request, urlsplit(request.url or "").hostname or "", isinstance(request.body, bytes | str | None)
+        )
+        self._send = send
 
-    async def send(self) -> tuple[int, Response]:
+    async def send(self) -> tuple[int, dict[str, str], Response]:
         response = self._send()
-        return response.status_code, response
-
-    def was_sent(self, error: BaseException | None) -> bool:
-        """An error of TLS or of a proxy has one class before and after sending, so what counts is where it arose."""
-        while error is not None and error is not self._callers_error:
-            places = (frame.f_code.co_qualname for frame, _ in walk_tb(error.__traceback__))
-            if isinstance(error, _NEVER_SENT) or any(place in _BEFORE_SENDING for place in places):
-                return False
-            error = error.__context__
-        return True
+        return response.status_code, plain_headers(response.headers), response
 
     async def read(self, response: Response) -> bytes:
         return response.content
@@ -52,13 +42,13 @@ class _RequestsSender:
         response.close()
 
 
-def _pace_retry(paced: PacedRequest, sender: _RequestsSender, refusal: Any) -> None:
+def _pace_retry(paced: PacedRequest, refusal: Any) -> None:
     """With no refusal, urllib3 is handling the attempt's error."""
     if refusal:
         run_sync(paced.heed(refusal.status, plain_headers(refusal.headers), "", None))
         run_sync(paced.close())
     else:
-        run_sync(paced.fail(sys.exception(), sender.was_sent(sys.exception())))
+        run_sync(paced.fail(sys.exception()))
     run_sync(paced.acquire())
 
 
@@ -114,7 +104,7 @@ class Adapter(BaseAdapter):
     def send(self, request: PreparedRequest, *args: Any, **kwargs: Any) -> Response:
         sender = _RequestsSender(request, functools.partial(self._adapter.send, request, *args, **kwargs))
         paced = PacedRequest(self._pacer, sender)
-        token = _before_retry.set(functools.partial(_pace_retry, paced, sender))
+        token = _before_retry.set(functools.partial(_pace_retry, paced))
         try:
             response: Response = run_sync(paced.send())
         finally:

@@ -1,0 +1,201 @@
+"""The user's own budget, where the request sets no cap on the output or the reply does not say how much there was."""
+
+import asyncio
+import json
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import pytest
+
+from tidegate import LeakyBucket, Limiter, ManualClock, RateLimited, TokenBucket, open_store
+from tidegate._runtime.runtime import ASYNC
+from tidegate.clients import status
+from tidegate.clients.llm import pace
+
+from tests.support.provider import events
+from tests.support.servers import eventually
+
+CALL = {"model": "m", "prompt": "x" * 40}
+SENT = 10
+
+
+def reply(written):
+    body = json.dumps({"usage": {"input_tokens": SENT, "output_tokens": written}}).encode()
+    return httpx2.Response(200, stream=httpx2.ByteStream(body))
+
+
+def connect(answer, limiter, kind=httpx2.Client, **options):
+    return pace(kind(transport=httpx2.MockTransport(answer), base_url="http://p"), limiter, key="k", **options)
+
+
+def used(limiter):
+    (only,) = limiter.peek("k").limits.values()
+    return only.used
+
+
+class Crowd:
+    """64 tasks, whose calls take ten seconds. The replies have these lengths, and then the last of them for ever."""
+
+    def __init__(self, limits, lengths, calls=64, **options):
+        self.clock, self.lengths, self.todo = ManualClock(), list(lengths), calls
+        self.billed = self.served = self.in_flight = self.most_in_flight = 0
+        self.limiter = Limiter(limits, clock=self.clock)
+        self.client = connect(self.answer, self.limiter, httpx2.AsyncClient, **{"timeout": 3600} | options)
+        asyncio.run(self.run())
+
+    async def answer(self, request):
+        assert json.loads(request.content) == CALL
+        self.in_flight += 1
+        self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        await ASYNC.sleep(10, self.clock)
+        written = self.lengths.pop(0) if self.lengths[1:] else self.lengths[0]
+        self.in_flight -= 1
+        self.served += 1
+        self.billed += SENT + written
+        return reply(written)
+
+    async def work(self):
+        while self.todo:
+            self.todo -= 1
+            try:
+                await self.client.post("/", json=CALL)
+            except RateLimited:
+                return
+
+    async def run(self):
+        await asyncio.gather(*[self.work() for _ in range(64)])
+
+
+@pytest.mark.parametrize("adapt", [True, False])
+@pytest.mark.parametrize("name", ["tokens", "output_tokens", "spend"])
+@pytest.mark.parametrize(("budget", "written"), [(20_000, 4000), (200_000, 16_000), (1_000_000, 100_000)])
+def test_many_long_replies_at_once_keep_within_the_budget_and_use_it(name, budget, written, adapt):
+    crowd = Crowd({name: f"{budget}/day"}, [written], adapt=adapt, price=lambda model, usage: sum(usage[:3]))
+    assert budget - 2 * written < crowd.billed <= budget + written
+
+
+@pytest.mark.parametrize("short_ones", [0, 10, 100, 180, 195])
+def test_replies_that_turn_long_pass_the_budget_by_three_at_most(short_ones):
+    crowd = Crowd({"tokens": "200000/day"}, [990] * short_ones + [24_990], calls=300)
+    assert crowd.served > short_ones and crowd.billed <= 200_000 + 3 * 25_000
+
+
+@pytest.mark.parametrize(
+    "limit",
+    ["20000/day", "30000/minute", TokenBucket("30000/minute"), LeakyBucket("30000/minute", 10**6)],
+    ids=str,
+)
+def test_short_replies_are_all_served_under_a_budget_smaller_than_the_ceiling(limit):
+    crowd = Crowd({"tokens": limit}, [90], timeout=400)
+    assert crowd.served == 64 and crowd.most_in_flight >= 2
+
+
+@pytest.mark.parametrize(("limit", "at_once"), [("200000/minute", 7), ("20000000/day", 64), (None, 64)])
+def test_how_many_go_at_once(limit, at_once):
+    crowd = Crowd({"tokens": limit} if limit else {"requests": "9999/day"}, [90], calls=128)
+    assert crowd.served == 128 and crowd.most_in_flight >= at_once
+
+
+def test_the_ceiling_is_the_most_until_a_model_is_known_and_never_below_a_reply_that_was_seen(clock):
+    def answer(request):
+        reserved.append(used(limiter))
+        return reply(lengths.pop(0))
+
+    limiter, reserved, lengths = Limiter({"output_tokens": "9000000/s"}, clock=clock), [], [5] * 20 + [40_000] + [5] * 3
+    client = connect(answer, limiter)
+    for call in [CALL] * 22 + [CALL | {"n": 3}, CALL | {"model": "other"}]:
+        client.post("/", json=call)
+        clock.advance(2)
+    assert reserved == [128_000] * 20 + [25_000, 40_000, 120_000, 128_000]
+
+
+def test_a_spent_budget_is_refused_at_once(clock):
+    client = connect(lambda request: reply(19_900), Limiter({"tokens": "20000/day"}, clock=clock), timeout=60)
+    client.post("/", json=CALL)
+    with pytest.raises(RateLimited) as raised:
+        client.post("/", json=CALL)
+    assert clock.now == 0 and raised.value.decision.retry_after > 80_000
+
+
+def test_a_caller_that_holds_a_response_open_can_make_another_call(clock):
+    limiter = Limiter({"tokens": "20000/day"}, clock=clock)
+    client = connect(lambda request: reply(90), limiter)
+    with client.stream("POST", "/", json=CALL) as response:
+        for _ in range(3):
+            client.post("/", json=CALL)
+        response.read()
+    assert (clock.now, used(limiter)) == (0, 400)
+
+
+def test_a_call_goes_when_another_process_settles(redis_url):
+    def slowly(request):
+        arrived.set()
+        assert may_end.wait(30)
+        return reply(90)
+
+    name, arrived, may_end = uuid.uuid4().hex, threading.Event(), threading.Event()
+    stores = [open_store(f"{redis_url}?timeout={timeout}") for timeout in (20, 21)]
+    limiters = [Limiter({"tokens": "3000/day"}, store=store, name=name) for store in stores]
+    first, second = connect(slowly, limiters[0]), connect(lambda request: reply(90), limiters[1], timeout=30)
+    with ThreadPoolExecutor(2) as threads:
+        calls = [threads.submit(first.post, "/", json=CALL)]
+        assert arrived.wait(30)
+        calls.append(threads.submit(second.post, "/", json=CALL))
+        eventually(lambda: any(each.waiting for each in status(second).values()))
+        may_end.set()
+        assert [call.result().status_code for call in calls] == [200, 200]
+    assert used(limiters[0]) == 200
+    for store in stores:
+        store.close()
+
+
+@pytest.mark.parametrize(("seconds", "charged"), [(1, 500), (10, 3000), (600, 128_000)])
+def test_a_call_with_no_cap_that_times_out_is_charged_what_it_had_time_to_write(clock, seconds, charged):
+    def answer(request):
+        clock.advance(seconds)
+        raise httpx2.ReadTimeout("timed out")
+
+    limiter = Limiter({"output_tokens": "9000000/day"}, clock=clock)
+    with pytest.raises(httpx2.ReadTimeout):
+        connect(answer, limiter).post("/", json=CALL)
+    assert used(limiter) == charged
+
+
+def test_work_in_the_background_with_no_cap_is_charged_amply(clock):
+    limiter = Limiter({"output_tokens": "9000000/day"}, clock=clock)
+    client = connect(lambda request: httpx2.Response(200, json={"status": "queued", "usage": None}), limiter)
+    client.post("/", json=CALL | {"background": True})
+    assert used(limiter) == 25_000
+
+
+@pytest.mark.parametrize(
+    ("call", "chunk", "charged"),
+    [
+        ({}, {}, 40),
+        ({"reasoning_effort": "none"}, {}, 40),
+        ({"thinking": {"type": "disabled"}}, {}, 40),
+        ({"prompt": '"model": "gpt-5"'}, {}, 40),
+        ({"reasoning_effort": "high"}, {}, 6040),
+        ({"reasoning": {"effort": "low"}}, {}, 6040),
+        ({"thinking": {"type": "adaptive"}}, {}, 6040),
+        ({"model": "openai/o3"}, {}, 6040),
+        ({"model": "my-deployment"}, {"model": "gpt-5-2025-08-07"}, 6040),
+        ({"model": "gpt-5", "max_completion_tokens": 2000}, {}, 2000),
+        ({"model": "gpt-5"}, {"usage": {"input_tokens": 1, "output_tokens": 900}}, 900),
+    ],
+)
+def test_hidden_thinking_is_charged_by_the_time_before_the_first_text(clock, call, chunk, charged):
+    def pieces():
+        yield events({"choices": [{"delta": {"role": "assistant", "content": ""}}]})[0].encode()
+        clock.advance(20)
+        for piece in events(*[{"choices": [{"delta": {"content": "word"}}]} | chunk] * 40):
+            yield piece.encode()
+            clock.advance(1)
+
+    limiter, headers = Limiter({"output_tokens": "9000000/day"}, clock=clock), {"content-type": "text/event-stream"}
+    connect(lambda request: httpx2.Response(200, headers=headers, content=pieces()), limiter).post(
+        "/", json=CALL | call
+    )
+    assert used(limiter) == charged
