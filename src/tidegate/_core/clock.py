@@ -43,6 +43,10 @@ class Clock:
         self.micros = instant
 
 
+def now_on(clock: Clock | None) -> int:
+    return clock.micros if clock else steady_now()
+
+
 class ManualClock(Clock):
     """A clock that moves only when told to, for tests and replays. It reads seconds since the epoch."""
 

@@ -1,4 +1,7 @@
-"""`acquire`. Only the front of a queue asks the store, so a call is charged at the moment that it goes."""
+"""`acquire`. Only the front of a queue asks the store, so a call is charged at the moment that it goes.
+
+A call that finds nobody waiting just asks. It joins a queue only if it is refused, or if another comes meanwhile.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,13 @@ from time import perf_counter
 from typing import Any
 
 from .._core import arguments
+from .._core.clock import now_on
 from .._core.decision import CHARGING, Decision, PythonDecision, results_of
 from .._core.errors import RateLimited
-from .._core.messages import HIT, PEEK, Call, Result, is_admitted
+from .._core.messages import HIT, PEEK, Call, Result, Results, is_admitted
 from .._core.numbers import MAX_COUNT, NEVER, whole
 from .._runtime.loops import Flow
-from .._runtime.runtime import Runtime
+from .._runtime.runtime import Runtime, Waiter, deadline_after
 from .backend import Backend
 from .departure import Departure
 from .queues import LARGEST_FRONT, Checkpoint, HeadRefusal, Place, QueueName, WaitQueue, least_wait, too_long
@@ -23,10 +27,10 @@ from .queues import LARGEST_FRONT, Checkpoint, HeadRefusal, Place, QueueName, Wa
 class Acquisition:
     """One call of `acquire`."""
 
-    _queue: WaitQueue | None = None
-    _is_asking = _has_looked = False
-    _remaining: Sequence[int]  # After its last visit.
-    _largest_front = LARGEST_FRONT
+    _waiter: Waiter  # These two are made when they are needed.
+    _place: Place
+    _answers: Results  # Those of its last visit.
+    _has_looked = _is_pool = False
 
     def __init__(
         self,
@@ -39,90 +43,122 @@ class Acquisition:
         extra: Checkpoint | None = None,
     ) -> None:
         self._backend, self._queues, self._max_waiters = backend, backend.queues, backend.family.max_waiters
-        self._runtime, self._extra = runtime, extra
+        self._runtime, self._loop, self._extra = runtime, runtime.loop(), extra
         self.key, self.cost = key, cost
-        self._waiter = runtime.waiter(backend.clock, timeout)
+        self._deadline = NEVER if timeout is None else deadline_after(timeout, backend.clock)
         self._calls, self._flags = arguments.for_decision(backend.limits, key, cost)
-        self._name: QueueName = (backend.family.signature, *[call.cell for call in self._calls])
-        if extra:
-            self._name += (extra.gate,)
-        rank = 0 if type(priority) is int and not priority else whole(priority, "the priority", least=-MAX_COUNT)
-        self._place = Place(self._waiter, [call.cost for call in self._calls], rank)
-        # Each lease and each leaky slot needs a result of its own, and nobody else can pass its checkpoint.
-        if backend.is_remote and not (backend.has_leases or backend.has_leaky_bucket or extra):
-            self._place.group = backend, rank
+        self._name: QueueName = (backend.family.signature, extra.gate) if extra else (backend.family.signature,)
+        for call in self._calls:
+            self._name += ((call.limit.scope, call.key),)
+        is_plain = type(priority) is int and not priority
+        self._priority = 0 if is_plain else whole(priority, "the priority", least=-MAX_COUNT)
+        self._queue: WaitQueue | None = None
+        self._is_asking = False
+        self._latency = 0.0
 
-    def run(self) -> Flow[Decision]:
+    async def run(self) -> Decision:
         """Raises `RateLimited`. However it fails, what it was charged is given back."""
-        return self._wait_and_report() if self._backend.reports else self._wait()
-
-    async def _wait_and_report(self) -> Decision:
+        backend, queues, line = self._backend, self._queues, self._backend.line
+        wakes, results = queues.wakes, None
         try:
-            decision = await self._wait()
+            with queues.lock:
+                is_first = self._name not in queues.by_name and (not line or line.is_empty())
+                is_alone = is_first and queues.lone.setdefault(self._name, self) is self
+            if is_alone:
+                results = await self._ask()
+            if not results or self._queue or backend.has_leaky_bucket or not is_admitted(results):
+                results = await self._wait(results, wakes)
         except RateLimited as refusal:
-            self._backend.report(refusal.decision, self.key, self.cost, self._place.latency)
-            raise
-        self._backend.report(decision, self.key, self.cost, self._place.latency)
-        return decision
-
-    async def _wait(self) -> Decision:
-        backend, calls = self._backend, self._calls
-        if not any(self._place.costs) or any(call.cost > call.limit.capacity for call in calls):
-            if is_admitted(results := await self._ask(calls)):  # These need no place in the queue.
-                return self._decision(results)
-            self._certain_wait(results)
-
-        place, departure = self._place, None
-        try:
-            with self._queues.lock:
-                if backend.has_leaky_bucket and (booking := self._book_at_once()):
-                    place.granted, departure = booking, Departure(backend, self._waiter, calls, booking)
-                else:
-                    self._queue = queue = self._queues.join(self._name, place)
-            while not place.granted:
-                if self._is_behind(queue):
-                    until = self._waiter.deadline if queue.refusal else NEVER
-                    await self._waiter.wait_for_turn(until, queue.has_other_loops(self._waiter))
-                elif pause := await self._pause_for_others(queue):
-                    await self._wait_for_room(queue, await self._peek(), pause)
-                elif not is_admitted(results := await self._ask(self._calls)):
-                    await self._wait_for_room(queue, results)
-                else:
-                    place.granted = results
-                    self._make_room(queue)
-                    if any(call.limit.leaky_burst and call.cost for call in calls):  # Before the next can book a slot.
-                        departure = Departure(backend, self._waiter, self._calls, results)
-                    self._leave()
-            if departure:
-                await departure.wait(self._runtime)
-            return self._decision(place.granted)
-        except BaseException as error:
-            if place.granted:
-                await self._runtime.clean_up(backend.undo(self._runtime, self._calls, place.granted), error)
+            backend.report(refusal.decision, self.key, self.cost, self._latency)
             raise
         finally:
             if not self._is_asking:  # Otherwise the next in the queue must not ask before this one's refund.
                 self._leave()
+        decision = PythonDecision(backend.limits, self._calls, results, self._flags | CHARGING)
+        if backend.reports:
+            backend.report(decision, self.key, self.cost, self._latency)
+        return decision
+
+    async def _wait(self, results: Results | None, wakes: int) -> Results:
+        """It goes on from the results that it got alone, if any. `wakes` were counted before those."""
+        backend, calls = self._backend, self._calls
+        if not any(call.cost for call in calls) or any(call.cost > call.limit.capacity for call in calls):
+            if is_admitted(results := results or await self._ask()):  # These need no place in the queue.
+                return results
+            self._certain_wait(results)
+        if not (results and is_admitted(results)):
+            with self._queues.lock:
+                queue = self._queue or self._join()
+            if results and wakes != self._queues.wakes:
+                self._waiter.wake()
+            results = await self._wait_in(queue, results)
+        departure = None
+        try:
+            if any(call.limit.leaky_burst and call.cost for call in calls):  # Before the next can book a slot.
+                departure = Departure(backend, self._new_waiter(), self._calls, results)
+            if self._queue and not self._place.granted:
+                self._make_room(self._queue)
+            self._leave()
+            if departure:
+                await departure.wait(self._runtime)
+        except BaseException as error:
+            await self._runtime.clean_up(backend.undo(self._runtime, self._calls, results), error)
+            raise
+        finally:
             if departure:
                 departure.leave()
+        return results
 
-    def _book_at_once(self) -> Sequence[Result] | None:
-        """A slot of a lone leaky bucket. At 10,000 a second, there is no time for two queues and a command for each."""
-        (first, *others), path = self._calls, self._backend.fast_path
-        longest = first.limit.capacity * first.limit.period // max(1, first.limit.amount)
-        if others or not (path and first.cost) or self._extra or self._name in self._queues.by_name:
-            return None
-        decision = self._waiter.now() + longest < self._waiter.deadline and path.decide(HIT, self.key, self.cost)
-        return results_of(decision) if decision else None
+    async def _wait_in(self, queue: WaitQueue, refused: Results | None) -> Results:
+        """Until it is admitted, in a visit of its own or of the head's."""
+        place = self._place
+        try:
+            if refused:
+                await self._wait_for_room(queue, refused)
+            while not place.granted:
+                if self._is_behind(queue):
+                    until = self._deadline if queue.refusal else NEVER
+                    await self._waiter.wait_for_turn(until, queue.has_other_loops(self._waiter))
+                elif pause := await self._pause_for_others(queue):
+                    await self._wait_for_room(queue, await self._peek(), pause)
+                elif is_admitted(results := await self._ask()):
+                    return results
+                else:
+                    await self._wait_for_room(queue, results)
+        except BaseException as error:
+            if place.granted:
+                await self._runtime.clean_up(self._backend.undo(self._runtime, self._calls, place.granted), error)
+            raise
+        self._latency = place.latency
+        return place.granted
+
+    def _new_waiter(self) -> Waiter:
+        waiter = self._runtime.waiter(self._backend.clock, None, self._loop)
+        waiter.deadline = self._deadline
+        return waiter
+
+    def _join(self) -> WaitQueue:
+        """Hold the lock. A call that is asking alone is put in the queue first, from whichever thread this is."""
+        backend, first = self._backend, self._queues.lone.pop(self._name, self)
+        if first is not self:
+            first._join()
+        self._waiter = self._new_waiter()
+        self._place = Place(self._waiter, [call.cost for call in self._calls], self._priority)
+        # A lease, a leaky slot and a pool's key each need a result of their own, and nobody else can pass a checkpoint.
+        if backend.is_remote and not (backend.has_leases or backend.has_leaky_bucket or self._extra or self._is_pool):
+            self._place.group = backend, self._priority
+        self._queue = self._queues.join(self._name, self._place)
+        return self._queue
 
     def _leave(self) -> None:
-        self._queues.leave(self._name, self._place)
-        queue, self._queue = self._queue, None
-        if queue and (line := self._backend.line):
-            line.note(self._name, self._place)
-
-    def _decision(self, results: Sequence[Result]) -> Decision:
-        return PythonDecision(self._backend.limits, self._calls, results, self._flags | CHARGING)
+        with self._queues.lock:
+            if self._queues.lone.get(self._name) is self:
+                del self._queues.lone[self._name]
+            queue, self._queue = self._queue, None
+        if queue:
+            self._queues.leave(self._name, self._place)
+            if line := self._backend.line:
+                line.note(self._name, self._place)
 
     def _is_behind(self, queue: WaitQueue) -> bool:
         """Raises if its turn cannot come in time. A queue that is only waiting for the store refuses nobody."""
@@ -154,7 +190,7 @@ class Acquisition:
         """Whether its wait is for a release or a settlement, whose time is not known."""
         return call.limit.leased or (self._extra is not None and self._extra.awaits_settlement(call))
 
-    def _certain(self, refused: Sequence[Result]) -> int:
+    def _certain(self, refused: Results) -> int:
         pairs = zip(self._calls, refused, strict=True)
         return max(
             each.blocked_for if self._may_end_sooner(call) and each.wait < NEVER else each.wait for call, each in pairs
@@ -169,10 +205,10 @@ class Acquisition:
             await self._runtime.shield(line.refresh(self._runtime))
         return line.pause_for(self._name, self._place)
 
-    async def _peek(self) -> Sequence[Result]:
+    async def _peek(self) -> Results:
         return await self._backend.execute(self._runtime, PEEK, self._calls)
 
-    async def _wait_for_room(self, queue: WaitQueue, answers: Sequence[Result], pause: int = 0) -> None:
+    async def _wait_for_room(self, queue: WaitQueue, answers: Results, pause: int = 0) -> None:
         """A pause counts as a refusal. It returns at once if another is the head."""
         refused, line = answers, self._backend.line
         if pause:
@@ -194,41 +230,44 @@ class Acquisition:
     def _make_room(self, queue: WaitQueue) -> None:
         """For those behind it. Only a lone head looks at the shared line, so the front runs out when that is due."""
         queue.streak += 1
-        most = min(queue.streak, self._largest_front) if self._extra else self._largest_front  # Its room is not known.
+        most = min(queue.streak, LARGEST_FRONT) if self._extra else LARGEST_FRONT  # Its room is not known.
+        if self._is_pool and self._backend.has_leaky_bucket:  # Each must see the slot that the one before has booked.
+            most = 1
         is_stale = not self._has_looked and (line := self._backend.line) and line.is_stale()
-        queue.room = () if is_stale else [most, *self._remaining]
+        queue.room = () if is_stale else [most, *[answer.remaining for answer in self._answers]]
 
-    def _certain_wait(self, refused: Sequence[Result]) -> int:
+    def _certain_wait(self, refused: Results) -> int:
         """The part of the wait that no release of a lease can shorten. It raises if there is no point in waiting."""
         certain, pairs = self._certain(refused), zip(self._calls, refused, strict=True)
         is_dropped = any(call.limit.leaky_burst and each.wait and not each.blocked_for for call, each in pairs)
-        left = self._waiter.deadline - self._waiter.now()
+        left = self._deadline - now_on(self._backend.clock)
         if certain >= NEVER or is_dropped or max(certain, 1) > left or self._max_waiters == 0:
-            raise RateLimited(self._decision(refused))
+            raise RateLimited(PythonDecision(self._backend.limits, self._calls, refused, self._flags | CHARGING))
         return certain
 
-    def _ask(self, calls: Sequence[Call]) -> Flow[Sequence[Result]]:
-        return self._visit_with(self._extra, calls) if self._extra else self._visit(calls)
+    def _ask(self) -> Flow[Results]:
+        if self._extra:
+            return self._pass_and_hit(self._extra)
+        if self._queue and self._queue.room and self._place.group:
+            return self._hit_for_followers(self._queue)
+        return self._hit(self._calls)
 
-    async def _visit_with(self, extra: Checkpoint, calls: Sequence[Call]) -> Sequence[Result]:
+    async def _pass_and_hit(self, extra: Checkpoint) -> Results:
         """In the decision, a refusal by the checkpoint is a block."""
         if wait := extra.enter():
-            return [Result(wait=wait, reset=wait, blocked_for=wait)] * len(calls)
-        if not is_admitted(results := await extra.ask(calls, self._visit)):
+            return [Result(wait=wait, reset=wait, blocked_for=wait)] * len(self._calls)
+        if not is_admitted(results := await extra.ask(self._calls, self._hit)):
             extra.turn_back()
         return results
 
-    async def _visit(self, calls: Sequence[Call]) -> Sequence[Result]:
-        """It first tries to charge its followers too, as one call, so that none can overtake another."""
-        if not (self._place.group and (queue := self._queue) and queue.room):
-            return await self._hit(calls)
+    async def _hit_for_followers(self, queue: WaitQueue) -> Results:
+        """It first tries to charge them too, as one call, so that none can overtake another."""
         with self._queues.lock:
             followers = queue.followers(self._place)
-        if not followers:
-            return await self._hit(calls)
         load = sum(place.load for place in followers)
-        if not is_admitted(results := await self._hit(self._calls_costing(load + self._place.load))):
-            return await self._hit(calls)
+        results = await self._hit(self._calls_costing(load + self._place.load))
+        if not is_admitted(results):
+            return await self._hit(self._calls) if followers else results
 
         def before(load: int) -> list[Result]:
             return [each.before(cost) for each, cost in zip(results, self._place.fields_of(load)[1:], strict=True)]
@@ -238,7 +277,7 @@ class Acquisition:
             for place in followers:
                 load -= place.load
                 if place in queue.places:
-                    place.granted, place.latency = before(load), self._place.latency
+                    place.granted, place.latency = before(load), self._latency
                     queue.remove(place)
                     place.waiter.wake()
                 else:
@@ -251,22 +290,27 @@ class Acquisition:
         costs = self._place.fields_of(load)[1:]
         return [Call(call.limit, call.key, cost) for call, cost in zip(self._calls, costs, strict=True)]
 
-    async def _hit(self, calls: Sequence[Call]) -> Sequence[Result]:
-        if self._backend.has_leaky_bucket and self._waiter.deadline < NEVER:
-            max_delay = max(0, self._waiter.deadline - self._waiter.now())
+    async def _hit(self, calls: Sequence[Call]) -> Results:
+        if self._backend.has_leaky_bucket and self._deadline < NEVER:
+            max_delay = max(0, self._deadline - now_on(self._backend.clock))
             calls = [call.replace(max_delay=max_delay) for call in calls]
-        start = perf_counter()
-        self._is_asking = self._waiter.loop is not None
+        start, backend = perf_counter(), self._backend
+        # A leaky bucket at 10,000 a second has no time for a command for each call.
+        path = backend.direct_path if calls is self._calls and not backend.is_remote else None
+        self._is_asking = self._loop is not None
         try:
-            results = await self._backend.execute(self._runtime, HIT, calls, partial(self._undo_and_leave, calls))
+            if path and (decision := path.decide(HIT, self.key, self.cost)) is not None:
+                results = results_of(decision)
+            else:
+                results = await backend.execute(self._runtime, HIT, calls, partial(self._undo_and_leave, calls))
         except Exception:
             self._is_asking = False
             raise
         self._is_asking = False
-        self._place.latency, self._remaining = perf_counter() - start, [result.remaining for result in results]
+        self._latency, self._answers = perf_counter() - start, results
         return results
 
-    async def _undo_and_leave(self, calls: Sequence[Call], results: Sequence[Result] | None) -> None:
+    async def _undo_and_leave(self, calls: Sequence[Call], results: Results | None) -> None:
         try:
             await self._backend.undo(self._runtime, calls, results)
         finally:
@@ -278,6 +322,8 @@ _MOST_KEYS = 1000
 
 class PoolAcquisition(Acquisition):
     """A pool has a queue of its own. `key` is the one that was admitted, or that will have room soonest."""
+
+    _is_pool = True
 
     def __init__(self, backend: Backend, runtime: Runtime, keys: Any, cost: Any, timeout: object) -> None:
         if isinstance(keys, str | bytes | Mapping) or not isinstance(keys, Iterable):
@@ -291,24 +337,18 @@ class PoolAcquisition(Acquisition):
             raise ValueError("the keys of acquire_any must all skip the same limits")
         cells = {call.cell for _, calls in self._choices for call in calls}
         self._name = (("pool", self._name[0]), *sorted(cells, key=repr))
-        self._place.group = None  # Each may get another key.
-        if backend.has_leaky_bucket:  # Each must see the slot that the one before has booked.
-            self._largest_front = 1
 
-    async def _ask(self, calls: Sequence[Call]) -> Sequence[Result]:
+    async def _ask(self) -> Results:
         refusals = []
         for key, own_calls in await self._in_order():
             self.key, self._calls = key, own_calls
-            if is_admitted(results := await super()._ask(own_calls)):
+            if is_admitted(results := await self._hit(own_calls)):
                 return results
             refusals.append((key, own_calls, results))
         self.key, self._calls, results = min(refusals, key=lambda refusal: _time_to_go(refusal[2]))
         return results
 
-    def _book_at_once(self) -> None:
-        """Another key may be sooner."""
-
-    async def _peek(self) -> Sequence[Result]:
+    async def _peek(self) -> Results:
         """No one key's wait is the pool's."""
         return [Result()] * len(self._calls)
 
@@ -325,5 +365,5 @@ class PoolAcquisition(Acquisition):
         return [0 if call.limit.leased or call.limit.leaky_burst else result.wait for call, result in pairs]
 
 
-def _time_to_go(results: Sequence[Result]) -> int:
+def _time_to_go(results: Results) -> int:
     return max((max(result.wait, result.delay) for result in results), default=0)

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._core import arguments
 from .._core.algorithms import SlidingLog
-from .._core.clock import ManualClock, steady_now
+from .._core.clock import ManualClock
 from .._core.decision import CHARGING, Decision, PythonDecision, limits_of
 from .._core.errors import StoreError
 from .._core.keys import Canonical, canonical
 from .._core.limits import Limit, LimitSet
 from .._core.messages import HIT, PEEK, RENEW, SETTLE, Call, Command, Result, Results, is_admitted, refunds
-from .._core.numbers import MAX_COUNT, SECOND, duration, whole
+from .._core.numbers import MAX_COUNT, duration, whole
 from .._core.rate import Rate
 from .._runtime import fork
 from .._runtime.loops import Flow, Undo
@@ -157,10 +157,6 @@ class Backend:
         shared.line = shared.line or SharedLine(self.store, self.family.state_name, self.blocks)
         return shared.line
 
-    def now(self) -> float:
-        """In seconds, on this process's own clock."""
-        return (self.clock.micros if self.clock else steady_now()) / SECOND
-
     def report(self, decision: Decision, key: Any, cost: Any, latency: float) -> None:
         """Tells the tracker and the observer of the outcome of a `hit` or an `acquire`."""
         if self.summaries is not None:
@@ -177,7 +173,10 @@ class Backend:
             if self.limits.lifted:
                 decision = await runtime.shield(self._refusal_under_lifted(runtime, key))
         if decision is None:
-            results = await self.execute(runtime, operation, calls)
+            if runtime is BLOCKING and calls:  # Nothing can cancel it.
+                results = await self._executor.execute(runtime, Command(operation, calls, self.clock))
+            else:
+                results = await self.execute(runtime, operation, calls)
             decision = PythonDecision(self.limits, calls, results, flags | CHARGING if operation == HIT else flags)
         if self.reports and operation == HIT:
             self.report(decision, key, cost, perf_counter() - start)
@@ -187,7 +186,7 @@ class Backend:
         self, key: Any, cost: Any, timeout: object, priority: object, extra: "Checkpoint | None" = None
     ) -> Decision | None:
         """While nobody waits, `acquire` is a `hit`, unless there is a leaky bucket's slot to wait for."""
-        if not self.fast_path or self.queues.by_name or self.has_leaky_bucket:
+        if not self.fast_path or self.queues.by_name or self.queues.lone or self.has_leaky_bucket:
             return None
         if timeout is not None and timeout != float("inf"):  # These two are read for their errors.
             duration(timeout, "the timeout")
@@ -228,8 +227,6 @@ class Backend:
         if operation != HIT or not calls:
             return runtime.shield(self.visit(runtime, operation, calls))
         flow = self._executor.execute(runtime, Command(HIT, calls, self.clock))
-        if runtime is BLOCKING:  # Nothing can cancel it.
-            return flow
         return runtime.shield(flow, undo or partial(self.undo, runtime, calls), undo is not None or self.has_leases)
 
     async def visit(self, runtime: Runtime, operation: int, calls: Sequence[Call]) -> Results:

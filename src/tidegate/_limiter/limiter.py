@@ -203,7 +203,7 @@ class Limiter(LimiterBase):
         """
         if decision := self._backend.admit_at_once(key, cost, timeout, priority):
             return decision
-        return run_sync(self._acquire(BLOCKING, key, cost, timeout, priority))
+        return run_sync(_acquisition()(self._backend, BLOCKING, key, cost, timeout, priority).run())
 
     def acquire_any(self, keys: Iterable[K], cost: Costs = 1, *, timeout: Timeout = None) -> tuple[K, Decision]:
         """Wait for whichever key has room first, charge that one alone, and return it with the decision.
@@ -273,7 +273,7 @@ class Limiter(LimiterBase):
     ) -> Decision:
         if decision := self._backend.admit_at_once(key, cost, timeout, priority):
             return decision
-        return await self._acquire(ASYNC, key, cost, timeout, priority)
+        return await _acquisition()(self._backend, ASYNC, key, cost, timeout, priority).run()
 
     async def acquire_any_async(
         self, keys: Iterable[K], cost: Costs = 1, *, timeout: Timeout = None
@@ -322,9 +322,6 @@ class Limiter(LimiterBase):
 
     def _own_hold(self) -> Hold:
         return _holding()(self, "", 1, None, 0, self._open_blocks)
-
-    def _acquire(self, runtime: Runtime, key: Keys, cost: Costs, timeout: Timeout, priority: int) -> Flow[Decision]:
-        return _acquisition()(self._backend, runtime, key, cost, timeout, priority).run()
 
     async def _acquire_any(
         self, runtime: Runtime, keys: Iterable[K], cost: Costs, timeout: Timeout

@@ -59,14 +59,17 @@ class SharedLine(fork.Forkable):
     def is_in_use(self) -> bool:
         return self._has_posts or self._blocks.line_mark != self._seen_mark or bool(self._due)
 
+    def is_empty(self) -> bool:
+        """Whether it is known, with no visit, that no process waits."""
+        return not (self.is_in_use or self._blocks.is_stale())
+
     def is_stale(self, has_waited: bool = False) -> bool:
         """Whether a call must wait for `refresh`. One with no sign of a rival has that done in the background."""
-        if (
-            (is_stale := self._blocks.is_stale())
-            or not self.is_in_use
-            or (late := steady_now() - self._fresh_until) < 0
-        ):
-            return is_stale
+        if self._blocks.is_stale():
+            return True
+        late = steady_now() - self._fresh_until
+        if late < 0 or not self.is_in_use:
+            return False
         has_sign = has_waited or bool(self._rivals) or self._blocks.line_mark != self._seen_mark
         return has_sign or late > _PATIENCE or not self._chore.schedule()
 

@@ -56,7 +56,7 @@ class Place:
     number = 0  # Its rank among equals; 0 while it is in no queue.
     load_through = 0  # That of all who had left when it joined, of those ahead of it, and its own.
     since = 0  # When the store first refused it.
-    latency = 0.0  # The seconds that the last visit for it took.
+    latency = 0.0  # The seconds that the head's visit for it took.
     group: object = None  # If it has one, a head with the same may ask for it.
     granted: Sequence[Result] | None = None
 
@@ -214,11 +214,14 @@ class WaitQueues(fork.Forkable):
     def __init__(self) -> None:
         self.lock = fork.lock()
         self.by_name: dict[QueueName, WaitQueue] = {}
+        self.lone: dict[QueueName, Any] = {}  # A call that is asking with nobody behind it has no queue yet.
+        self.wakes = 0  # By which such a call can tell that it may have missed one.
         self._by_cell: dict[Hashable, set[WaitQueue]] = {}
         fork.watch(self)
 
     def after_fork(self) -> None:
         self.by_name.clear()
+        self.lone.clear()
         self._by_cell.clear()
 
     def join(self, name: QueueName, place: Place) -> WaitQueue:
@@ -249,6 +252,7 @@ class WaitQueues(fork.Forkable):
 
     def wake(self, cells: Iterable[Hashable]) -> None:
         """Tells the head of each queue for these cells to ask again."""
+        self.wakes += 1
         if not self.by_name:
             return
         with self.lock:

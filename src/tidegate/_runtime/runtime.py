@@ -13,23 +13,33 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._core.clock import ManualClock, steady_now
+from .._core.clock import ManualClock, now_on, steady_now
 from .._core.numbers import NEVER, SECOND, duration
 from .loops import Flow, Loop, Promise, Undo, call_from_thread, current_loop, running_loop, shield, spawn
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from .background import Crew
+
+T = TypeVar("T")
 
 _STALL_CHECK = SECOND  # A loop stops without notice, so those who wait behind its task look this often.
 _QUIET_TURNS = 3  # Of the event loop, for other tasks to act before a manual clock moves.
 
 
+def deadline_after(timeout: object, clock: ManualClock | None) -> int:
+    return NEVER if timeout in (None, float("inf")) else now_on(clock) + duration(timeout, "the timeout")
+
+
 class Waiter:
-    """One call's wait. Any thread may `wake` it, which ends its current sleep or else its next."""
+    """One call's wait. Any thread may `wake` it, which ends its current sleep or else its next. This is a thread's."""
 
-    __slots__ = ("_woken", "clock", "deadline", "loop")
-    loop: Loop | None  # None for a thread.
-
-    def __init__(self, clock: ManualClock | None, timeout: object) -> None:
-        self.clock = clock
-        self.deadline = NEVER if timeout in (None, float("inf")) else self.now() + duration(timeout, "the timeout")
+    def __init__(self, clock: ManualClock | None, timeout: object, loop: Loop | None = None) -> None:
+        self.clock, self.loop = clock, loop
+        self.deadline = deadline_after(timeout, clock)
+        self._unwoken = threading.Lock()
+        self._unwoken.acquire()
 
     def now(self) -> int:
         return self.clock.micros if self.clock else steady_now()
@@ -41,7 +51,8 @@ class Waiter:
         return self.loop is not None and self.loop.is_closed()
 
     def wake(self) -> None:
-        raise NotImplementedError
+        with suppress(RuntimeError):  # It had been woken already.
+            self._unwoken.release()
 
     def sleep_until(self, instant: int) -> Awaitable[None]:
         """Or until woken. It may end early, and it moves a manual clock."""
@@ -53,51 +64,27 @@ class Waiter:
         return self._sleep(min(left, _STALL_CHECK) if check_for_stalls else left)
 
     async def _sleep(self, micros: int) -> None:
-        raise NotImplementedError
+        self._unwoken.acquire(timeout=-1 if micros >= NEVER else min(max(0, micros) / SECOND, threading.TIMEOUT_MAX))
 
     async def _move_clock(self, clock: ManualClock, until: int) -> None:
-        raise NotImplementedError
-
-
-class ThreadWaiter(Waiter):
-    __slots__ = ()
-    _woken: threading.Lock  # Unlocked once woken.
-
-    def __init__(self, clock: ManualClock | None, timeout: object) -> None:
-        super().__init__(clock, timeout)
-        self.loop = None
-        self._woken = threading.Lock()
-        self._woken.acquire()
-
-    def wake(self) -> None:
-        with suppress(RuntimeError):  # It had been woken already.
-            self._woken.release()
-
-    async def _sleep(self, micros: int) -> None:
-        self._woken.acquire(timeout=-1 if micros >= NEVER else min(max(0, micros) / SECOND, threading.TIMEOUT_MAX))
-
-    async def _move_clock(self, clock: ManualClock, until: int) -> None:
-        if not self._woken.acquire(blocking=False):
+        if not self._unwoken.acquire(blocking=False):
             clock.move_to(max(until, clock.micros))
 
 
 class TaskWaiter(Waiter):
-    __slots__ = ("_future", "_thread")
     loop: Loop
-    _woken: bool
 
-    def __init__(self, clock: ManualClock | None, timeout: object) -> None:
-        super().__init__(clock, timeout)
-        self.loop = current_loop()
-        self._thread = threading.get_ident()
+    def __init__(self, clock: ManualClock | None, timeout: object, loop: Loop | None = None) -> None:
+        self.clock, self.loop = clock, loop or current_loop()
+        self.deadline = deadline_after(timeout, clock)
         self._future: Any = None
         self._woken = False
 
     def wake(self) -> None:
-        if threading.get_ident() != self._thread:
-            call_from_thread(self.loop, self._wake_in_loop)
-        elif not self.loop.is_closed():
+        if running_loop() is self.loop:
             self._wake_in_loop()
+        else:
+            call_from_thread(self.loop, self._wake_in_loop)
 
     def _wake_in_loop(self) -> None:
         self._woken = True
@@ -141,14 +128,6 @@ def _resolve(future: Any) -> None:
         future.set_result(None)
 
 
-if TYPE_CHECKING:
-    from concurrent.futures import Future
-
-    from .background import Crew
-
-T = TypeVar("T")
-
-
 def run_sync(flow: Flow[T]) -> T:
     try:
         flow.send(None)
@@ -160,7 +139,7 @@ def run_sync(flow: Flow[T]) -> T:
 class Runtime:
     """This base class is the blocking one."""
 
-    waiter: Callable[[ManualClock | None, object], Waiter] = ThreadWaiter
+    waiter: type[Waiter] = Waiter
 
     def loop(self) -> Loop | None:
         return None
@@ -195,18 +174,37 @@ class Runtime:
         """See `loops.shield`."""
         return flow
 
-    def in_thread(self, crew: Crew, function: Callable[[], T], timeout: float) -> Awaitable[T]:
+    async def in_thread(self, crew: Crew, function: Callable[[], T], timeout: float) -> T:
         """Under `shield`, calls a function that blocks. It raises `TimeoutError` if no thread is free in time.
 
         If the crew can get no thread at all, the call blocks the loop.
         """
-        return _call(function)
+        if not self.loop():
+            return function()
+        from concurrent.futures import Future
 
-    def wait_for(self, future: Future[None], timeout: float) -> Awaitable[object]:
+        future: Future[T] = Future()
+        if not crew.submit(partial(_fulfil, future, function)):
+            return function()
+        while not future.done():
+            await self.wait_for(future, timeout)
+            if future.cancel():  # It cannot once it has started.
+                raise TimeoutError
+        return future.result()
+
+    def wait_for(self, future: Future[Any], timeout: float) -> Awaitable[object]:
         """Under `shield`, waits until any thread has finished the future, or for that many seconds."""
         from concurrent.futures import wait
 
         return _call(wait, [future], timeout)
+
+
+def _fulfil(future: Future[T], function: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
 
 
 async def _call(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -227,33 +225,7 @@ class _AsyncRuntime(Runtime):
     def result_of(self, returned: Awaitable[T]) -> Awaitable[T]:
         return returned
 
-    def in_thread(self, crew: Crew, function: Callable[[], T], timeout: float) -> Awaitable[T]:
-        if not (loop := running_loop()):
-            return _call(function)
-        promise: Promise[T] = Promise(loop)
-        turn = threading.Lock()  # Taken by the job when it starts, or by the timer if that is first.
-
-        def give_up() -> None:
-            if turn.acquire(blocking=False):
-                promise.resolve(error=TimeoutError())
-
-        def deliver(value: T | None, error: BaseException | None) -> None:
-            timer.cancel()
-            promise.resolve(value, error)
-
-        def job() -> None:
-            if turn.acquire(blocking=False):
-                try:
-                    call_from_thread(loop, deliver, function(), None)
-                except BaseException as error:
-                    call_from_thread(loop, deliver, None, error)
-
-        if not crew.submit(job):
-            return _call(function)
-        timer = loop.call_later(timeout, give_up)
-        return promise
-
-    async def wait_for(self, future: Future[None], timeout: float) -> None:
+    async def wait_for(self, future: Future[Any], timeout: float) -> None:
         promise: Promise[None] = Promise(loop := current_loop())
         timer = loop.call_later(timeout, promise.resolve)
         future.add_done_callback(lambda _: call_from_thread(loop, promise.resolve))

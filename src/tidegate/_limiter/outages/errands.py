@@ -12,7 +12,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
-from ..._core.clock import ManualClock, monotonic, steady_now
+from ..._core.clock import ManualClock, monotonic, now_on
 from ..._core.errors import StoreError
 from ..._core.messages import Call, Command, Results
 from ..._core.numbers import SECOND
@@ -30,10 +30,6 @@ _MOST_AWAITED = 10_000
 _MOST_FAILURES = 8  # In one round. A failure may be that of one node alone.
 _MOST_NAMES = 1000
 _MOST_TURNS = 3  # For the debt that is on its way, and for those that were made behind it.
-
-
-def now_on(clock: ManualClock | None) -> int:
-    return clock.micros if clock else steady_now()
 
 
 def is_repeatable(call: Call, clock: ManualClock | None, outage: Outage) -> bool:

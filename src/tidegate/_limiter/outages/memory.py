@@ -8,14 +8,12 @@ from contextlib import AbstractContextManager
 from ..._core.clock import ManualClock
 from ..._core.limits import Limit
 from ..._core.messages import DONE, HIT, SETTLE, Call, CellName, Command, Result, Results, is_admitted
-from .shares import NOTE, Known, LoneCell
+from .shares import Known, LoneCell
 
 MOST_CELLS = 10_000  # Of each kind: new, busy and spent.
 MOST_UNSENT = 100_000
-_MOST_NOTES = 32  # For one cell, before they are worked out.
+_MOST_NOTES = 32  # Charges to one cell, before they are worked out.
 _MOST_ENTRIES = 500_000  # In all the logs of own charges.
-
-_pack_note = NOTE.pack
 
 
 class Debt(LoneCell):
@@ -90,15 +88,15 @@ class Memory:
             else:
                 with self.lock:
                     known = self._know(call)
-            answer, known.limit, notes = answers[place], call.limit, known.notes
-            notes.append(
-                _pack_note(
-                    answer.stamp, call.cost, answer.generation, now, answer.used, answer.wait, answer.reset,
-                    answer.blocked_for,
-                )
-            )  # fmt: skip
-            place += 1  # noqa: SIM113
-            if len(notes) >= _MOST_NOTES:
+            answer = answers[place]
+            place += 1
+            known.limit = call.limit
+            known.latest = answer, call.cost, now
+            if not answer.generation:
+                continue
+            known.latest_charge = known.latest
+            known.charges.append((answer.stamp, call.cost))
+            if len(known.charges) >= _MOST_NOTES:
                 with self.lock:
                     known.time(now)
                     self._trim_logs()
@@ -182,7 +180,7 @@ class Memory:
 
     def reset(self, call: Call, now: int) -> None:
         if known := self._cells.get(call.cell):
-            known.notes, known.expires = [], 0
+            known.charges, known.expires = [], 0
             self.see([call], [DONE], now)
         if (backlog := self.backlogs.get(call.cell)) is not None:
             self._unsent -= len(backlog)

@@ -1,28 +1,23 @@
 """What one process knows of one cell, and the share of it that the process may use while the store is away."""
 
 import copy
-import struct
 from bisect import bisect_left
 from functools import lru_cache
-from itertools import compress
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..._core.engine import Cell, visit
 from ..._core.kernels import bucket, ledger, weighted
 from ..._core.kernels.parameters import Parameters
 from ..._core.keys import Canonical
 from ..._core.limits import Limit
-from ..._core.messages import PEEK, Call, Result
+from ..._core.messages import DONE, PEEK, Call, Result
 from ..._core.numbers import NEVER, SECOND
 
 RETRY_SOON = SECOND  # The store is probed at least this often.
 _FINER = 2**32  # A bucket's share is counted in units this much smaller, so that its rate can be a fraction.
 
-# One answer: its stamp, the cost, its generation, when it came, and its used, wait, reset and blocked_for.
-# Keeping the objects would cost each decision more, in the collector and in the processor's caches.
-NOTE = struct.Struct("8q")
-_NOTE_FIELDS = NOTE.size // 8
+Answer: TypeAlias = tuple[Result, int, int]  # With the cost that was asked, and when it came.
 
 
 class LoneCell(Cell):
@@ -93,32 +88,32 @@ class Known(LoneCell):
 
     def __init__(self, limit: Limit, key: Canonical) -> None:
         self.limit, self.key = limit, key
-        self.notes: list[bytes] = []  # They are worked out in batches, or when they are needed, which is seldom.
+        # These three are worked out in batches, or when they are needed, which is seldom.
+        self.latest: Answer | None = None
+        self.latest_charge: Answer = DONE, 0, 0
+        self.charges: list[tuple[int, int]] = []  # The stamp and the cost of each.
 
     @property
     def is_spent(self) -> bool:
-        if not self.notes:
+        if not self.latest:
             return self._was_spent
-        *_, used, wait, _, _ = NOTE.unpack(self.notes[-1])
-        return bool(wait or used >= self.limit.capacity)
+        answer, _, _ = self.latest
+        return bool(answer.wait or answer.used >= self.limit.capacity)
 
     def time(self, now: int) -> int:
         """The store's. It first works out what has been noted."""
-        if self.notes:
-            self._was_spent = self.is_spent
-            notes, self.notes = self.notes, []
-            numbers = memoryview(b"".join(notes)).cast("q")
-            stamps, costs, generations = (numbers[field::_NOTE_FIELDS].tolist() for field in range(3))
-            if charged := list(compress(notes, generations)):
-                self._add_charges(sorted(compress(zip(stamps, costs, strict=False), generations)), charged[-1])
-            self._digest(notes[-1])
+        if self.charges:
+            charges, self.charges = self.charges, []
+            self._add_charges(sorted(charges))
+        if latest := self.latest:
+            self._was_spent, self.latest = self.is_spent, None
+            self._digest(*latest)
         return now + self._store_time_ahead
 
-    def _add_charges(self, charges: list[tuple[int, int]], latest: bytes) -> None:
-        """Each is a stamp and a cost."""
-        stamp, _, _, now, _, _, reset, _ = NOTE.unpack(latest)
+    def _add_charges(self, charges: list[tuple[int, int]]) -> None:
+        receipt, _, now = self.latest_charge
         limit = _paced(self.limit) if self.limit.kernel is bucket else self.limit
-        t = stamp - reset if limit.kernel is ledger else stamp
+        t = receipt.stamp - receipt.reset if limit.kernel is ledger else receipt.stamp
         self._store_time_ahead = t - now
         if limit.kernel is not ledger:
             while charges:  # A window at a time.
@@ -138,9 +133,10 @@ class Known(LoneCell):
                 sums.append(sums[-1] + cost)
                 self.expires = stamp
 
-    def _digest(self, latest: bytes) -> None:
-        _, self._cost_asked, _, seen_at, used, wait, reset, blocked_for = NOTE.unpack(latest)
-        limit, t, self._own_at_start = self.limit, seen_at + self._store_time_ahead, None
+    def _digest(self, answer: Result, cost: int, seen_at: int) -> None:
+        used, wait, reset, blocked_for = answer.used, answer.wait, answer.reset, answer.blocked_for
+        limit, t = self.limit, seen_at + self._store_time_ahead
+        self._cost_asked, self._own_at_start = cost, None
         self.blocked_until = t + blocked_for if blocked_for else 0
         self._others_until, self._retry_at = t + reset, t + (wait or reset)
         self._refused_until = t + wait if wait > blocked_for and not limit.leaky_burst else 0

@@ -1,6 +1,6 @@
 """The wrapper that remembers a shared store's answers, and answers by `on_error` when the store does not."""
 
-from ..._core.clock import steady_now
+from ..._core.clock import now_on, steady_now
 from ..._core.messages import (
     AMEND,
     CHANGES,
@@ -22,7 +22,7 @@ from ..._runtime.runtime import Runtime
 from ..._stores import BaseStore, Outage
 from ..._stores.base import Busy, ReplyLost
 from . import Executor, OnBlock, OnError
-from .errands import Errands, is_repeatable, now_on
+from .errands import Errands, is_repeatable
 from .memory import store_receipt
 from .shares import RETRY_SOON
 
