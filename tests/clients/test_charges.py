@@ -17,7 +17,7 @@ from urllib3 import Retry
 from tidegate import Concurrent, Limiter, RateLimited
 from tidegate._core.clock import steady_now
 from tidegate._core.numbers import SECOND
-from tidegate._limiter.renewal import RENEWER
+from tidegate._limiter.admission import RENEWER
 from tidegate.clients import httpx as for_httpx
 from tidegate.clients import httpx2 as for_httpx2
 from tidegate.clients import llm

@@ -14,8 +14,8 @@ import pytest
 
 from tidegate import Concurrent, FixedWindow, Limiter, open_store
 from tidegate._core.clock import steady_now
+from tidegate._limiter.admission import RENEWER
 from tidegate._limiter.outages.errands import Errands
-from tidegate._limiter.renewal import RENEWER
 from tidegate.stores import Outage
 
 from tests.support.limiters import each_algorithm

@@ -7,8 +7,8 @@ import pytest
 
 from tidegate import Concurrent, Limiter, limited
 from tidegate._core.clock import steady_now
+from tidegate._limiter.admission import RENEWER
 from tidegate._limiter.backend import backend_of
-from tidegate._limiter.renewal import RENEWER
 
 from tests.support.servers import eventually
 

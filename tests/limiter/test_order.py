@@ -11,6 +11,8 @@ import pytest
 
 from tidegate import Concurrent, Limiter, RateLimited, TokenBucket, open_store
 from tidegate._limiter import line
+from tidegate._limiter.queues import WaitQueues
+from tidegate._runtime.runtime import ASYNC
 
 from tests.support.limiters import settled, warmed
 from tests.support.servers import eventually, run_python
@@ -141,6 +143,46 @@ def test_no_visit_while_nobody_waits(process):
     for priority in range(20):
         limiter.acquire(priority=priority)
     assert visits == ["execute"] * 20
+
+
+def test_a_call_that_finds_nobody_waiting_makes_no_waiter_and_no_queue(process, monkeypatch):
+    visits = counted(limiter := warmed(process("1000/hour")))
+    monkeypatch.delattr(WaitQueues, "join")
+    monkeypatch.setattr(type(ASYNC), "waiter", None)
+    assert asyncio.run(limiter.acquire_async(timeout=5)).remaining == 999
+    assert visits == ["execute"] and not limiter._backend.queues.lone
+
+
+def test_a_call_whose_first_visit_is_under_way_is_not_overtaken(process):
+    limiter, order = warmed(process("10/hour")), []
+    limiter.hit("", 5)
+
+    async def call(cost):
+        await limiter.acquire_async(cost=cost)
+        order.append(cost)
+
+    async def main():
+        calls = asyncio.gather(call(8), call(1))
+        await settled(lambda: any(queue.refusal for queue in limiter._backend.queues.by_name.values()))
+        await limiter.reset_async()
+        await calls
+
+    asyncio.run(main())
+    assert order == [8, 1]
+
+
+def test_a_refund_during_a_first_visit_is_not_missed(process, monkeypatch):
+    limiter = warmed(process("10/hour"))
+    spent, execute = limiter.hit("", 10), limiter._backend.store.execute
+
+    async def refund_before_the_reply(runtime, command):
+        monkeypatch.undo()
+        results = await execute(runtime, command)
+        limiter.settle(spent, 0)
+        return results
+
+    monkeypatch.setattr(limiter._backend.store, "execute", refund_before_the_reply)
+    assert asyncio.run(asyncio.wait_for(limiter.acquire_async(), 30)).remaining == 9
 
 
 def test_long_waits_on_many_keys_do_not_poll(process):

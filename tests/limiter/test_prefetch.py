@@ -521,7 +521,7 @@ def test_the_promise_holds_through_delays_pauses_kills_and_mixed_settings(kind, 
 
 
 def test_the_simulation_would_notice_units_that_stop_counting_too_soon(monkeypatch):
-    monkeypatch.setattr("tidegate._limiter.prefetch.trip._is_sliding", lambda limit: False)
+    monkeypatch.setattr("tidegate._limiter.prefetch.wrapper._is_sliding", lambda limit: False)
     assert peak(simulate(SlidingLog("2000/s"), 1, 5, 1, [L])[0], 10**6) > 2000
 
 

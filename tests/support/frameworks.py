@@ -10,7 +10,7 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from tidegate._core.clock import steady_now
 from tidegate._core.numbers import SECOND
-from tidegate._limiter.renewal import RENEWER
+from tidegate._limiter.admission import RENEWER
 from tidegate.web import asgi, decision_of, wsgi
 from tidegate.web import fastapi as for_fastapi
 from tidegate.web import flask as for_flask

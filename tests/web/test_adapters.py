@@ -9,7 +9,7 @@ import pytest
 from tidegate import Concurrent, LeakyBucket, Limiter, TokenBucket, web
 from tidegate._core.clock import steady_now
 from tidegate._core.numbers import SECOND
-from tidegate._limiter.renewal import RENEWER
+from tidegate._limiter.admission import RENEWER
 
 from tests.support import frameworks
 from tests.support.frameworks import KINDS

@@ -292,13 +292,6 @@ def test_a_path_with_dots_goes_free_only_if_it_does_both_ways(is_free, path, sec
     assert statuses(app.test_client().get(path) for _ in range(2)) == [200, second]
 
 
-def test_a_limiter_nested_with_its_variant_under_one_key_is_reported(caplog):
-    base = Limiter("9/hour")
-    get = nested(base, RateLimit(base.with_limits("8/hour")))
-    get(), get()
-    assert ["charged twice" in record.message for record in caplog.records] == [True]
-
-
 def test_where_the_status_cannot_be_known_the_charge_stays():
     app, limiter = fastapi_app(bool), Limiter("2/hour")
     app.add_exception_handler(Exception, lambda request, error: PlainTextResponse("", 401))

@@ -14,10 +14,9 @@ from .._core.decision import Decision, x_ratelimit_adder
 from .._core.errors import RateLimited, StoreError
 from .._core.keys import Key
 from .._core.messages import PEEK
-from .._limiter.admission import Admission, Charge
+from .._limiter.admission import RENEWER, Admission, Charge
 from .._limiter.backend import Backend, backend_of
 from .._limiter.limiter import Limiter
-from .._limiter.renewal import RENEWER
 from .._runtime.runtime import ASYNC, BLOCKING, Runtime, run_sync
 from .._shedding.shedder import HeldPlace
 from .addresses import Clients

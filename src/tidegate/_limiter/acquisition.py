@@ -296,7 +296,7 @@ class Acquisition:
             calls = [call.replace(max_delay=max_delay) for call in calls]
         start, backend = perf_counter(), self._backend
         # A leaky bucket at 10,000 a second has no time for a command for each call.
-        path = backend.direct_path if calls is self._calls and not backend.is_remote else None
+        path = backend.direct_path if calls is self._calls and not (backend.is_remote or self._extra) else None
         self._is_asking = self._loop is not None
         try:
             if path and (decision := path.decide(HIT, self.key, self.cost)) is not None:

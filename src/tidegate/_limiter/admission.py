@@ -15,22 +15,28 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._core import arguments
+from .._core.arguments import Costs, Keys
+from .._core.clock import steady_now
 from .._core.decision import Decision, calls_of, is_from_fallback, parts
 from .._core.errors import StoreError
 from .._core.limits import Limit
 from .._core.messages import HIT, PEEK, SETTLE, Call
-from .._core.numbers import Timeout
+from .._core.numbers import NEVER, SECOND, Timeout
+from .._runtime import fork
+from .._runtime.background import Chore
 from .._runtime.log import log
-from .._runtime.runtime import Runtime
+from .._runtime.loops import current_caller
+from .._runtime.runtime import ASYNC, BLOCKING, Runtime, run_sync
 from .acquisition import Acquisition
-from .backend import Backend
+from .backend import Backend, backend_of
 from .bans import BanTimes, ban, note_failures
-from .placement import Placement
 from .queues import Checkpoint
-from .renewal import RENEWER
 from .reservation import reservation_of
 
-_charged_twice: weakref.WeakSet[Placement] = weakref.WeakSet()  # Those of the limiters that have been warned of.
+_RENEWALS_PER_LEASE = 3
+_LONGEST_PAUSE = 1  # Seconds, so that the renewing thread ends soon after the last lease does.
+
+_lock = fork.lock()
 
 
 class Terms(NamedTuple):
@@ -142,19 +148,10 @@ class Admission:
 
     def _first_of_budget(self, charge: Charge) -> Charge | None:
         """An earlier charge to the same limiter and key. Only the first that a handler makes may share an adapter's."""
-        family = charge.backend.family
         for earlier in self.shadows if charge.terms.shadow else [each for each in self.charges if each.is_admitted]:
-            if earlier.backend.family is not family or earlier.key != charge.key:
-                continue
-            if earlier.backend is charge.backend:
-                if not (charge.terms.by_handler and any(each.terms.by_handler for each in (earlier, *earlier.joined))):
-                    return earlier
-            elif family.placement not in _charged_twice:
-                _charged_twice.add(family.placement)
-                log().warning(
-                    "a request is charged twice under one key, by a limiter and by its with_limits(); "
-                    "give the outer adapter another key, or a limiter with another name"
-                )
+            is_taken = charge.terms.by_handler and any(each.terms.by_handler for each in (earlier, *earlier.joined))
+            if earlier.backend is charge.backend and earlier.key == charge.key and not is_taken:
+                return earlier
         return None
 
     async def _top_up(self, runtime: Runtime, first: Charge | None, charge: Charge) -> Decision | None:
@@ -275,3 +272,88 @@ async def _release(runtime: Runtime, charge: Charge) -> None:
 async def _refund(runtime: Runtime, charge: Charge) -> None:
     if not reservation_of(charge.decision).is_settled:
         await charge.backend.settle(runtime, charge.decision, 0)
+
+
+class Renewer(fork.Forkable):
+    """One thread renews all admissions' leases. It holds them weakly, so the leases of one that is dropped run out."""
+
+    def __init__(self) -> None:
+        self._schedule: weakref.WeakKeyDictionary[Admission, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._chore = Chore("renew", lambda: self.renew_due(steady_now()))
+        fork.watch(self)
+
+    def after_fork(self) -> None:
+        self._schedule.clear()  # The parent renews them.
+
+    def watch(self, holder: Admission) -> None:
+        """Call it each time that the holder takes a lease."""
+        periods = [limit.period for charge in holder.leases for limit in charge.backend.limits if limit.leased]
+        interval = min(periods) // _RENEWALS_PER_LEASE
+        with _lock:
+            due, _ = self._schedule.get(holder, (NEVER, 0))
+            self._schedule[holder] = min(due, steady_now() + interval), interval
+        self._chore.schedule(min(interval / SECOND, _LONGEST_PAUSE))
+
+    def forget(self, holder: Admission) -> None:
+        with _lock:
+            self._schedule.pop(holder, None)
+
+    def renew_due(self, now: int) -> float | None:
+        """Also renews those that are halfway there, so that the rounds stay few. It gives the seconds to the next."""
+        charges: list[Charge] = []
+        with _lock:
+            for holder, (due, interval) in list(self._schedule.items()):
+                if now >= due - interval // 2:
+                    self._schedule[holder] = now + interval, interval
+                    charges += holder.leases
+            next_due = min([due for due, _ in self._schedule.values()], default=None)
+        for charge in charges:
+            try:
+                with suppress(StoreError):
+                    run_sync(charge.backend.renew(BLOCKING, charge.decision))
+            except Exception:  # A store may be the user's own, and the other leases must not run out for it.
+                log().exception("a lease could not be renewed")
+        return None if next_due is None else min((next_due - steady_now()) / SECOND, _LONGEST_PAUSE)
+
+
+RENEWER = Renewer()
+
+OpenBlocks = dict[object, list[Admission]]  # By the thread or task that entered each.
+
+
+class Hold:
+    """What `Limiter.hold` returns. Threads and tasks may share one."""
+
+    def __init__(
+        self, limiter: object, key: Keys, cost: Costs, timeout: Timeout, priority: int, open_blocks: OpenBlocks
+    ) -> None:
+        self._limiter, self._key, self._cost = limiter, key, cost
+        self._timeout, self._priority, self._open = timeout, priority, open_blocks
+
+    def __enter__(self) -> Decision:
+        return run_sync(self._enter(BLOCKING))
+
+    def __exit__(self, *_: object) -> None:
+        run_sync(self._leave(BLOCKING))
+
+    async def __aenter__(self) -> Decision:
+        return await self._enter(ASYNC)
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._leave(ASYNC)
+
+    async def _enter(self, runtime: Runtime) -> Decision:
+        admission, charge = Admission(), Charge(backend_of(self._limiter), self._key, self._cost)
+        decision = await admission.acquire(runtime, charge, self._timeout, self._priority)
+        with _lock:
+            self._open.setdefault(current_caller(), []).append(admission)
+        return decision
+
+    async def _leave(self, runtime: Runtime) -> None:
+        with _lock:
+            # A generator may leave its block in another thread or task than it entered it.
+            owner = caller if (caller := current_caller()) in self._open else next(iter(self._open))
+            admission = self._open[owner].pop()
+            if not self._open[owner]:
+                del self._open[owner]
+        await admission.release(runtime)

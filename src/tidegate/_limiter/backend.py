@@ -17,8 +17,8 @@ from .._core.decision import CHARGING, Decision, PythonDecision, limits_of
 from .._core.errors import StoreError
 from .._core.keys import Canonical, canonical
 from .._core.limits import Limit, LimitSet
-from .._core.messages import HIT, PEEK, RENEW, SETTLE, Call, Command, Result, Results, is_admitted, refunds
-from .._core.numbers import MAX_COUNT, duration, whole
+from .._core.messages import CHANGES, HIT, RENEW, SETTLE, Call, Command, Result, Results, is_admitted, refunds
+from .._core.numbers import MAX_COUNT, NEVER, duration, whole
 from .._core.rate import Rate
 from .._runtime import fork
 from .._runtime.loops import Flow, Undo
@@ -33,6 +33,7 @@ if TYPE_CHECKING:  # A limiter in memory that only decides needs none of these, 
     from .blocks.listing import BlockList
     from .blocks.records import Record
     from .line import SharedLine
+    from .prefetch.stocks import StockTable
     from .queues import Checkpoint, WaitQueues
 
 NOTHING = SlidingLog(Rate(0, 1))  # The limit in a refusal that is for a block alone.
@@ -63,6 +64,7 @@ class _Namesakes(Blocked):
 
     blocks: "BlockList | None" = None
     line: "SharedLine | None" = None
+    stocks: "StockTable | None" = None  # If any of them has prefetch.
 
 
 class _Names:
@@ -95,18 +97,15 @@ class Backend:
         self.direct_path = store.fast_path(limits, clock, blocked)  # It tells no observer and no tracker.
         self.is_remote = self.direct_path is None  # Each visit to the store takes a round trip.
         self._inner: Executor = store
-        if self.is_remote:
+        if self.is_remote and family.prefetch and store.capabilities.prefetch:
             from .prefetch.wrapper import Prefetch
 
             self._inner = prefetch = Prefetch(store, limits, clock, family.prefetch)
-            self.direct_path = prefetch.fast_path(blocked)
+            self.direct_path, self._namesakes.stocks = prefetch.fast_path(blocked), prefetch.table
         if self.is_shared:
             from .outages.wrapper import OutageHandling
 
-            decider = self._inner if family.prefetch else store
-            self._inner = OutageHandling(
-                self._inner, decider, store, family.on_error, family.state_name, self.is_remote
-            )
+            self._inner = OutageHandling(self._inner, store, family.on_error, family.state_name, self.is_remote)
         if family.has_blocks and store.change_mark is None:
             self.blocks.note_scopes(self.scopes)
         if not limits:  # A fast path would not see the key.
@@ -233,8 +232,10 @@ class Backend:
         """`execute`, for a flow that is under `shield` already."""
         if not calls:
             return ()
-        results = await self._executor.execute(runtime, Command(operation, calls, self.clock))
-        if operation not in (HIT, PEEK):
+        results = await self._executor.execute(runtime, command := Command(operation, calls, self.clock))
+        if operation in CHANGES and results[0].stamp < NEVER:  # Under a mark that was closed, nothing has changed.
+            if stocks := self._namesakes.stocks:
+                stocks.note_change(command)
             self.queues.wake(call.cell for call in calls)
         return results
 

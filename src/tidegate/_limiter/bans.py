@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TypeAlias
 
 from .._core.algorithms import SlidingLog
@@ -12,7 +13,7 @@ from .._core.messages import HIT, PEEK, RESET, SETTLE, Call, Command, Result, is
 from .._core.numbers import DAY, SECOND, Duration, read_seconds
 from .._core.rate import MAX_PERIOD, Rate
 from .._runtime.runtime import Runtime
-from .._stores import BaseStore, store_for
+from .._stores import store_for
 from .backend import Backend
 from .blocking import Subject, block, lift
 
@@ -22,6 +23,7 @@ BanTimes: TypeAlias = tuple[float, ...]  # Seconds for the first breach, the sec
 _MOST_TIMES = 100
 _MOST_BREACHES = 1000
 _LONGEST = MAX_PERIOD / SECOND
+_NEW_TALLY = partial(store_for, "memory://?max_keys=100000")
 
 
 def read_ban_times(value: object) -> BanTimes:
@@ -88,8 +90,11 @@ async def ban(
         subject: Subject = call.key, call.limit.rule if isinstance(key, Mapping) else ""
         first_calls.setdefault(subject, call)
         if result.wait and not (result.blocked_for or result.from_fallback) and times_for(call.limit):
-            is_breach = _has_failed_too_often if counts_failures(call.limit) else _is_own_excess
-            if await is_breach(backend, runtime, call, result):
+            if counts_failures(call.limit):
+                is_breach = await _has_failed_too_often(backend, runtime, call)
+            else:  # In a full table a key may be refused for others' usage. Then its refusals alone must be too many.
+                is_breach = not _is_shared_count(result) or not await _in_own_tally(backend, runtime, HIT, [call])
+            if is_breach:
                 breached.setdefault(subject, call.limit)
     for subject, limit in breached.items():
         times, breaches = times_for(limit), 1
@@ -101,20 +106,14 @@ async def ban(
     return bool(breached)
 
 
-async def _is_own_excess(backend: Backend, runtime: Runtime, call: Call, result: Result) -> bool:
-    """In a full table a key may be refused for others' usage. Then its refused calls alone must be over the limit."""
-    return not _is_shared_count(result) or not await _in_own_tally(backend, runtime, HIT, [call])
-
-
-async def _has_failed_too_often(backend: Backend, runtime: Runtime, call: Call, refused: Result) -> bool:
+async def _has_failed_too_often(backend: Backend, runtime: Runtime, call: Call) -> bool:
     """Whether settled failures alone fill the limit, and one has come since the last ban."""
     if call.limit.leased or call.cost > call.limit.capacity:
         return False
     (failures,) = await backend.execute(runtime, PEEK, [_failures(call)])
     if _is_shared_count(failures):
-        return not await _in_own_tally(backend, runtime, PEEK, [_failures(call)]) and await _in_own_tally(
-            backend, runtime, HIT, [_punished(call)]
-        )
+        is_full = not await _in_own_tally(backend, runtime, PEEK, [_failures(call)])
+        return is_full and await _in_own_tally(backend, runtime, HIT, [_punished(call)])
     return bool(failures.wait) and is_admitted(await backend.execute(runtime, HIT, [_punished(call)]))
 
 
@@ -122,15 +121,11 @@ def _is_shared_count(result: Result) -> bool:
     return result.degraded and not result.is_merged
 
 
-def _new_tally() -> BaseStore:
-    return store_for("memory://?max_keys=100000")
-
-
 async def _in_own_tally(backend: Backend, runtime: Runtime, operation: int, calls: Sequence[Call]) -> bool:
     """Carries the operation out on what this process alone has seen, for a store that can be full. False if refused."""
     if backend.is_remote or not calls:
         return True
-    tally = backend.store.shared_instance(_new_tally)
+    tally = backend.store.shared_instance(_NEW_TALLY)
     results = [await tally.execute(runtime, Command(operation, [call], backend.clock)) for call in calls]
     return not any(result.wait and not result.degraded for (result,) in results)
 

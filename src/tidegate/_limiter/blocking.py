@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from .._core import arguments
-from .._core.algorithms import Algorithm, Concurrent, SlidingCounter, TokenBucket
+from .._core.algorithms import Concurrent, SlidingCounter, TokenBucket
 from .._core.errors import StoreError
 from .._core.keys import Key, canonical, original
 from .._core.limits import Limit, limiter_scope, unescape
@@ -75,7 +75,7 @@ async def _block(
 ) -> None:
     """The list comes first: a process that names a new scope after that has the block in its copy."""
     blocks = backend.blocks
-    scopes = _covered(base.target, key, [*backend.scopes, *blocks.known_scopes()])
+    scopes = _covered(base.target, key, [*backend.scopes, *blocks.head.scopes])
 
     def records(only_cells: bool, page: Page, stamp: int, now: int) -> list[Record]:
         record = base._replace(keep_until=now + length, scopes=tuple(scopes))
@@ -179,7 +179,5 @@ def _stand_in(backend: Backend, scope: str) -> Limit:
     """For another limiter's cell, whose state it leaves as it is."""
     name, _, shape = scope.partition(":")
     rate = Rate(1, timedelta(microseconds=min(int(shape[1:]), MAX_PERIOD)))
-    algorithm: Algorithm = {"b": TokenBucket(rate), "w": SlidingCounter(rate)}.get(shape[0]) or Concurrent(
-        1, rate.period
-    )
+    algorithm = {"b": TokenBucket(rate), "w": SlidingCounter(rate), "l": Concurrent(1, rate.period)}[shape[0]]
     return Limit(limiter_scope(backend.family.state_name) + scope.encode(), unescape(name), algorithm)

@@ -8,8 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from .._core.arguments import Costs, Keys
 from .._core.numbers import Timeout
+from .admission import Hold
 from .backend import backend_of
-from .holding import Hold
 from .limiter import Limiter
 from .newness import NewLimiters
 

@@ -40,8 +40,8 @@ from .workers import origin_of
 
 if TYPE_CHECKING:  # Waiting, blocks and tickets are loaded at their first use.
     from .acquisition import Acquisition
+    from .admission import Hold, OpenBlocks
     from .blocking import Block
-    from .holding import Hold, OpenBlocks
     from .tickets import Detached
 
 K = TypeVar("K", bound=Keys)
@@ -404,7 +404,7 @@ def _acquisition() -> type[Acquisition]:
 
 @functools.cache
 def _holding() -> type[Hold]:
-    from .holding import Hold
+    from .admission import Hold
 
     return Hold
 

@@ -57,7 +57,7 @@ class SharedLine(fork.Forkable):
 
     @property
     def is_in_use(self) -> bool:
-        return self._has_posts or self._blocks.line_mark != self._seen_mark or bool(self._due)
+        return self._has_posts or self._blocks.head.line_mark != self._seen_mark or bool(self._due)
 
     def is_empty(self) -> bool:
         """Whether it is known, with no visit, that no process waits."""
@@ -70,7 +70,7 @@ class SharedLine(fork.Forkable):
         late = steady_now() - self._fresh_until
         if late < 0 or not self.is_in_use:
             return False
-        has_sign = has_waited or bool(self._rivals) or self._blocks.line_mark != self._seen_mark
+        has_sign = has_waited or bool(self._rivals) or self._blocks.head.line_mark != self._seen_mark
         return has_sign or late > _PATIENCE or not self._chore.schedule()
 
     async def refresh(self, runtime: Runtime) -> None:
@@ -116,7 +116,7 @@ class SharedLine(fork.Forkable):
         with self._lock:
             if (began := steady_now()) < self._fresh_until and only_if_stale:
                 return None
-            mark, bids = self._blocks.line_mark, []
+            mark, bids = self._blocks.head.line_mark, []
             for name in list(self._due):
                 if bid := self._bid(name):
                     bids.append((bid, name))
@@ -127,7 +127,7 @@ class SharedLine(fork.Forkable):
                 self._store.update_blob(self._name, self._post)
                 self._seen_mark = mark
                 if self._posted and began > self._announced_at + _ANNOUNCE_EVERY:
-                    self._blocks.announce_line()
+                    self._blocks.change_head(lambda head: head._replace(line_mark=int.from_bytes(os.urandom(6))))
                     self._announced_at = began
             except (StoreError, ReferenceError):
                 self._rivals = {}

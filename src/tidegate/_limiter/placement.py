@@ -51,8 +51,7 @@ class Placement:
         with _lock:
             self._store = workers.table_of(server)
             self.capabilities, self.is_unplaced = self._store.capabilities, False
-            for user in list(_bound):
-                user._unbind()
+            use_sandbox(None)  # So that each limiter asks for its binding again.
         return True
 
     def binding(self) -> Binding:

@@ -12,29 +12,18 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from .._core.errors import StoreError
 from .log import log
 
+if TYPE_CHECKING:
+    import asyncio
 
-class Timer(Protocol):
-    def cancel(self) -> None: ...
-
-
-class Loop(Protocol):
-    """The part of asyncio's loop that tidegate uses."""
-
-    def create_future(self) -> Any: ...
-    def call_soon(self, callback: Callable[..., object], /, *args: Any) -> object: ...
-    def call_soon_threadsafe(self, callback: Callable[..., object], /, *args: Any) -> object: ...
-    def call_later(self, delay: float, callback: Callable[..., object], /, *args: Any) -> Timer: ...
-    def add_reader(self, descriptor: int, callback: Callable[..., object], /, *args: Any) -> None: ...
-    def add_writer(self, descriptor: int, callback: Callable[..., object], /, *args: Any) -> None: ...
-    def remove_reader(self, descriptor: int, /) -> object: ...
-    def remove_writer(self, descriptor: int, /) -> object: ...
-    def is_running(self) -> bool: ...
-    def is_closed(self) -> bool: ...
+    Loop: TypeAlias = asyncio.AbstractEventLoop
+    Timer: TypeAlias = asyncio.TimerHandle
+else:
+    Loop = Timer = Any
 
 
 def running_loop() -> Loop | None:

@@ -1,4 +1,4 @@
-"""Trio behind the `Loop` interface. It is imported only by a program that has imported trio."""
+"""Trio behind the part of an asyncio loop that tidegate uses. Only a program that has imported trio imports it."""
 
 from __future__ import annotations
 

@@ -20,7 +20,6 @@ MOST_BYTES = 26_500_000
 _BYTES_A_KEY = 140  # Beyond the text of the key and of its records.
 _SHARE_KEPT = 0.9  # Of the bound, when it has been passed.
 _RANK = struct.Struct(">?q")  # `by_hand` and `keep_until`. They start a key's bytes, so that those sort by them.
-_MOST_ADDRESSES = 10_000
 _SHAPE_BITS, _IPV6 = 9, 256  # A range's number ends with its shape: that flag, and how many bits it leaves open.
 
 
@@ -44,10 +43,8 @@ class Copy:
         self.has_overflowed = False
         self._lifted: dict[BlockedKey, bytes] = {}  # The others, which are kept so that no block of theirs returns.
         self._shapes: frozenset[int] = frozenset()
-        self._by_address: dict[int, list[Record]] = {}
         self._size = self._size_when_swept = 0
         self._first_end = NEVER  # Until then nothing has ended, so a long list is read with no sweep.
-        self._floor = False, 0  # The rank of the last key that the bound dropped. Until it ends, none lower comes in.
         self._lock = fork.lock()
 
     def records(self, key: BlockedKey) -> list[Record]:
@@ -78,22 +75,18 @@ class Copy:
 
     def for_address(self, ip: IPv4Address | IPv6Address) -> list[Record]:
         """Those of each range that holds it."""
-        number, flag, known = int(ip), _IPV6 if ip.version == 6 else 0, self._by_address
-        if (found := known.get(number << _SHAPE_BITS | flag)) is None:
-            open_bits = [shape % _IPV6 for shape in self._shapes if shape & _IPV6 == flag]
-            ranges = [number >> bits << bits << _SHAPE_BITS | flag | bits for bits in open_bits]
-            found = [record for key in ranges if key in self.keys for record in self.records(key)]
-            if len(known) >= _MOST_ADDRESSES:
-                known.clear()
-            known[number << _SHAPE_BITS | flag] = found
+        number, flag, found = int(ip), _IPV6 if ip.version == 6 else 0, []
+        for shape in self._shapes:
+            open_bits = shape % _IPV6
+            key = number >> open_bits << open_bits << _SHAPE_BITS | shape
+            if shape & _IPV6 == flag and key in self.keys:
+                found += self.records(key)
         return found
 
     def merge(self, entries: Iterable[Entry], now: int) -> None:
         with self._lock:
             for key, record in entries:
                 others = self.records(key)
-                if not others and now < self._floor[1] and (record.by_hand, record.keep_until) < self._floor:
-                    continue
                 if earlier := next((each for each in others if each.target == record.target), None):
                     others.remove(earlier)
                     record = earlier.merged(record)
@@ -116,7 +109,6 @@ class Copy:
         other.pop(key, None)
         if isinstance(key, int):
             self._shapes |= {key % (1 << _SHAPE_BITS)}
-            self._by_address = {}  # A new one, since a reader may be about to add to the old.
 
     def _sweep(self, now: int) -> None:
         """Drops what has ended and, past the bound, first what was not done by hand and then what ends soonest."""
@@ -125,11 +117,10 @@ class Copy:
                 self._put(key, records, now)
         if self._size > MOST_BYTES * _SHARE_KEPT:
             self.has_overflowed = True
-            for key, data in sorted([*self.keys.items(), *self._lifted.items()], key=itemgetter(1)):
+            for key, _ in sorted([*self.keys.items(), *self._lifted.items()], key=itemgetter(1)):
                 if self._size <= MOST_BYTES * _SHARE_KEPT:
                     break
                 self._put(key, [], now)
-                self._floor = _RANK.unpack_from(data)
         self._size_when_swept = self._size
 
 

@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -32,6 +32,7 @@ _SCOPE_LEASE = 60 * SECOND
 _MOST_SCOPES = 64
 _LARGEST_PAGE = 1_000_000  # Bytes, which nearly any store takes as a value. Automatic bans leave a third for others.
 _PAGES_AT_ONCE = 16
+_CREW = partial(Crew, "blocks", 4)
 _LONGEST_QUEUE = 3600  # Seconds. Each job ahead has the store's own timeout.
 
 
@@ -47,15 +48,13 @@ class _Progress(NamedTuple):
 class BlockList(fork.Forkable):
     """The methods that are not async block."""
 
-    line_mark = 0  # The head's.
-
     def __init__(self, store: BaseStore, name: str, clock: ManualClock | None, blocked: Blocked) -> None:
         self.copy = Copy(blocked)
         self.clock = clock
         self.is_polled = store.change_mark is None  # Otherwise the store tells of each change for nothing.
         self._store, self._name = weakref.proxy(store), f"blocks:{name}"
-        self._crew = store.shared_instance(_new_crew)
-        self._head = Head()  # As the copy has it.
+        self._crew = store.shared_instance(_CREW)
+        self.head = Head()  # As the copy has it.
         self._progress: dict[int, _Progress] = {}
         self._unread: set[int] = set()  # Pages to read even if their marks are the same.
         self._lost: set[int] = set()  # Pages that may lack some of the copy.
@@ -82,10 +81,6 @@ class BlockList(fork.Forkable):
         if self.is_polled and not self._scopes.issuperset(scopes):
             self._scopes = self._scopes.union(scopes)
             self._refreshed_at = -math.inf
-
-    def known_scopes(self) -> Iterable[str]:
-        """Those that any process was using at the last refresh."""
-        return self._head.scopes
 
     def is_stale(self) -> bool:
         """Whether a call must wait for `refresh`. Asking is what keeps the copy fresh, so an idle process is silent."""
@@ -136,7 +131,7 @@ class BlockList(fork.Forkable):
     def _read_changes(self, scopes: set[str]) -> None:
         head = self._read_head(scopes)
         unread, self._unread = self._unread, set()
-        numbers, corrections = sorted({*head.pages_changed_since(self._head), *unread}), {}
+        numbers, corrections = sorted({*head.pages_changed_since(self.head), *unread}), {}
         try:
             for number, page in self._read_pages(numbers):
                 self._absorb(number, page)
@@ -145,7 +140,7 @@ class BlockList(fork.Forkable):
         except BaseException:
             self._unread |= unread
             raise
-        self._head, self.line_mark = head, head.line_mark
+        self.head = head
         if corrections:
             self._announce(corrections, head)
 
@@ -179,9 +174,8 @@ class BlockList(fork.Forkable):
     def _read_pages(self, numbers: Sequence[int]) -> Iterator[tuple[int, Page]]:
         for start in range(0, len(numbers), _PAGES_AT_ONCE):
             some = numbers[start : start + _PAGES_AT_ONCE]
-            yield from zip(
-                some, map(Page.read, self._store.read_blobs([f"{self._name}:{each}" for each in some])), strict=True
-            )
+            blobs = self._store.read_blobs([f"{self._name}:{each}" for each in some])
+            yield from zip(some, map(Page.read, blobs), strict=True)
 
     def _absorb(self, number: int, page: Page) -> None:
         """Merges into the copy what is new in the page."""
@@ -190,16 +184,13 @@ class BlockList(fork.Forkable):
         if not has_grown and not (page.born == last.born and page.compactions > last.compactions):
             self._lost.add(number)
         entries = list(decode(page.lines[last.size if has_grown else 0 :]))
-        self._tell_of_new(entries)
-        self.copy.merge(entries, self.now())
-        self._progress[number] = _Progress(page.born, page.compactions, len(page.lines), zlib.crc32(page.lines))
-
-    def _tell_of_new(self, entries: list[Entry]) -> None:
         since, now = self._started_at + self._store_time_ahead, self.now()
         for key, record in entries:
             is_recent = record.by_hand and record.made_at > since and record.until > now
             if self.on_block and is_recent and not self.copy.has_seen(key, record):
                 self.on_block(key, record, now)
+        self.copy.merge(entries, now)
+        self._progress[number] = _Progress(page.born, page.compactions, len(page.lines), zlib.crc32(page.lines))
 
     def _catch_up(self) -> None:
         """In the background. A failure is left for a caller to meet."""
@@ -257,31 +248,28 @@ class BlockList(fork.Forkable):
 
     def _announce(self, pages: dict[int, Page], seen: Head | None = None) -> Head:
         """With `seen`, it leaves alone the marks that have changed since, for their pages may have too."""
-        heads = []
 
-        def mark(data: bytes | None, now: int) -> Blob:
-            head = Head.read(data)
+        def marked(head: Head) -> Head:
             numbers = pages.keys() - head.pages_changed_since(seen or head)
             head = head.with_marks({number: _new_mark() if pages[number].born else NO_MARK for number in numbers})
-            span = Span(*map(max, zip(head.span, *[page.span for page in pages.values()], strict=True)))
-            heads.append(head._replace(span=span))
-            return self._head_blob(heads[-1], now)
+            return head._replace(
+                span=Span(*map(max, zip(head.span, *[page.span for page in pages.values()], strict=True)))
+            )
 
         self._unread |= pages.keys()  # Should the store lose them now, their marks would look unchanged.
-        self._store.update_blob(self._name, mark, durable=True)
-        self._mark_change()
-        return heads[-1]
+        return self.change_head(marked, durable=True)
 
-    def announce_line(self) -> None:
-        mark = int.from_bytes(os.urandom(6))
-        self._store.update_blob(
-            self._name, lambda data, now: self._head_blob(Head.read(data)._replace(line_mark=mark), now)
-        )
-        self._mark_change()
+    def change_head(self, change: Callable[[Head], Head], durable: bool = False) -> Head:
+        heads = []
 
-    def _mark_change(self) -> None:
+        def update(data: bytes | None, now: int) -> Blob:
+            heads.append(change(Head.read(data)))
+            return self._head_blob(heads[-1], now)
+
+        self._store.update_blob(self._name, update, durable=durable)
         if not self.is_polled:
             self._store.change_mark[0] = int.from_bytes(os.urandom(7)) + 1
+        return heads[-1]
 
     def has(self, key: BlockedKey) -> bool:
         """Whether the store has a record of it."""
@@ -310,7 +298,3 @@ def _lacking(entries: list[Entry], page: Page, stamp: int, now: int) -> list[Ent
     stored = list(decode(page.lines))
     before, after = merge_all(stored * 2), merge_all([*stored, *entries] * 2)  # A record's first merge may tidy it.
     return [(name[0], each) for name, each in after.items() if each != before.get(name) and each.keep_until > now]
-
-
-def _new_crew() -> Crew:
-    return Crew("blocks", 4)

@@ -5,6 +5,7 @@ FORMATS.md gives the format. Instants are microseconds.
 
 from __future__ import annotations
 
+import json
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType
@@ -69,22 +70,16 @@ def encode(entries: Iterable[Entry]) -> bytes:
 
 
 def decode(lines: bytes) -> Iterator[Entry]:
-    import json  # Here and below, since it would slow the import of tidegate down.
-
     for key, *fields, scopes in json.loads(b"[%b]" % lines.rstrip().replace(b"\n", b",")):
         yield bytes.fromhex(key[0]) if isinstance(key, list) else key, Record._make([*fields, tuple(scopes)])
 
 
 def _line(fields: list[Any]) -> bytes:
-    import json
-
     return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
 
 def _split(data: bytes) -> tuple[list[Any], bytes]:
     """The fields of a blob's first line, and the rest."""
-    import json
-
     first, _, rest = data.partition(b"\n")
     try:
         version, *fields = json.loads(first)
@@ -178,6 +173,6 @@ class Head(NamedTuple):
         return self._replace(marks=bytes(changed))
 
     def pages_changed_since(self, other: Head) -> list[int]:
-        return (
-            [] if self.marks == other.marks else [page for page in range(PAGES) if self.mark(page) != other.mark(page)]
-        )
+        if self.marks == other.marks:
+            return []
+        return [page for page in range(PAGES) if self.mark(page) != other.mark(page)]

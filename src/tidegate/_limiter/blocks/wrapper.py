@@ -29,25 +29,55 @@ class Blocking:
         blocks, decide = self._blocks, self._decide_inside
         if not decide or blocks.is_stale() or (blocks.copy.keys and self._find(command.calls)):
             return self._decide(runtime, command)
-        return decide(runtime, command, self._explain)  # type: ignore[no-any-return]
+        return decide(runtime, command, self._revise)  # type: ignore[no-any-return]
 
     async def _decide(self, runtime: Runtime, command: Command) -> Results:
+        """A key that is in the copy is only looked at, for its figures and in case the block has just been lifted."""
         blocks, calls = self._blocks, command.calls
-        is_stale = blocks.is_stale()
-        if is_stale and (not blocks.is_polled or self._find(calls)):
+        if not blocks.is_polled:
             await blocks.refresh(runtime)
-            is_stale = False
-        if blocks.copy.keys and self._find(calls) and (refusal := await self._confirm(runtime, command)):
-            return refusal
-        results = await self._inner.execute(runtime, command)
-        if is_stale:  # After the visit, which finds out an outage, so that the call waits for one timeout and not two.
+        if self._find(calls):
+            peek = Command(PEEK, calls, command.clock)
+            try:
+                results = await self._inner.execute(runtime, peek)
+            except StoreError:
+                results = [Result(degraded=True)] * len(calls)
+            results = await self._revise(runtime, peek, results)
+            if any(result.reason is not None for result in results):
+                return results
+        return await self._revise(runtime, command, await self._inner.execute(runtime, command))
+
+    async def _revise(self, runtime: Runtime, command: Command, results: Results) -> Results:
+        """The copy is refreshed after the visit, which finds out an outage, so a call waits for one timeout at most."""
+        blocks, calls = self._blocks, command.calls
+        if blocks.is_polled and (doubtful := self._in_doubt(calls, results)):
+            await blocks.refresh(runtime, max_age=0)
+            blocks.doubt(doubtful.key)
+        elif blocks.is_stale():
             await blocks.refresh(runtime)
-            if self._find(calls):
-                if command.operation == HIT and is_admitted(results):
-                    with suppress(StoreError):
-                        await self._inner.execute(runtime, Command(SETTLE, refunds(calls, results), command.clock))
-                return await self.execute(runtime, command)
-        return await self._explain(runtime, command, results) if any(each.blocked_for for each in results) else results
+        found, now = self._find(calls), blocks.now()
+        if found and command.operation == HIT and is_admitted(results):
+            with suppress(StoreError):
+                await self._inner.execute(runtime, Command(SETTLE, refunds(calls, results), command.clock))
+            return await self._decide(runtime, command)
+        return [
+            blocked_result(each, found[place], now) if place in found else each for place, each in enumerate(results)
+        ]
+
+    def _in_doubt(self, calls: Sequence[Call], results: Results) -> Call | None:
+        """One whose cell disagrees with the copy. Another process may just have made its block, or lifted it."""
+        found, now = self._find(calls), self._blocks.now()
+        for place, (call, result) in enumerate(zip(calls, results, strict=True)):
+            end = now + result.blocked_for
+            if place in found:
+                if not result.blocked_for or found[place].until > end + _TOLERANCE:
+                    return call
+            elif result.blocked_for and end > self._unlisted.get(call.cell, 0) + _TOLERANCE:
+                if len(self._unlisted) >= _MOST_UNLISTED:
+                    self._unlisted.clear()
+                self._unlisted[call.cell] = end
+                return call
+        return None
 
     def _find(self, calls: Sequence[Call]) -> dict[int, Record]:
         """The blocks in the copy, by the place of each call that one covers."""
@@ -58,44 +88,6 @@ class Blocking:
             if record := copy.find(call.key, ("", limit.name, limit.rule), self._blocks.now()):
                 found[place] = record
         return found
-
-    async def _confirm(self, runtime: Runtime, command: Command) -> Results | None:
-        """The refusal, with the figures. If the cells disagree with the copy, the block may just have been lifted."""
-        calls, blocks = command.calls, self._blocks
-        try:
-            results = await self._inner.execute(runtime, Command(PEEK, calls, command.clock))
-        except StoreError:
-            results = [Result(degraded=True)] * len(calls)
-        if blocks.is_polled:
-            now = blocks.now()
-            for place, record in self._find(calls).items():
-                if not results[place].blocked_for or record.until - now > results[place].blocked_for + _TOLERANCE:
-                    await blocks.refresh(runtime, max_age=0)
-                    blocks.doubt(calls[place].key)
-                    break
-        return self._with_blocks(calls, results)
-
-    async def _explain(self, runtime: Runtime, command: Command, results: Results) -> Results:
-        """For cells that are blocked. Another process may just have added the block to the list."""
-        calls, now = command.calls, self._blocks.now()
-        ends = {
-            call.cell: now + result.blocked_for
-            for call, result in zip(calls, results, strict=True)
-            if result.blocked_for
-        }
-        if any(end > self._unlisted.get(cell, 0) + _TOLERANCE for cell, end in ends.items()):
-            await self._blocks.refresh(runtime, max_age=0)
-            self._unlisted = ends if len(self._unlisted) >= _MOST_UNLISTED else self._unlisted | ends
-        return self._with_blocks(calls, results) or results
-
-    def _with_blocks(self, calls: Sequence[Call], results: Results) -> Results | None:
-        now, found = self._blocks.now(), self._find(calls)
-        if not found:
-            return None
-        return [
-            blocked_result(result, found[place], now) if place in found else result
-            for place, result in enumerate(results)
-        ]
 
 
 def blocked_result(result: Result, record: Record, now: int) -> Result:

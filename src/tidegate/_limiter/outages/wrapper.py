@@ -30,12 +30,8 @@ _MOST_SENT_FIRST = 16  # Of a cell's backlog, by a call that wants a decision.
 
 
 class OutageHandling:
-    """Changes go to `inner`, and decisions to `decider`, which is the store if `inner` would only pass them on."""
-
-    def __init__(
-        self, inner: Executor, decider: Executor, store: BaseStore, on_error: OnError, name: str, is_remote: bool
-    ) -> None:
-        self._inner, self._decider, self._on_error, self._name = inner, decider, on_error, name
+    def __init__(self, inner: Executor, store: BaseStore, on_error: OnError, name: str, is_remote: bool) -> None:
+        self._inner, self._on_error, self._name = inner, on_error, name
         self._errands = store.shared_instance(Errands)
         self._fleet = self._errands.fleet(store, name)
         self._remembers = on_error == "local" and is_remote  # Other stores' fast paths pass this wrapper by.
@@ -51,7 +47,7 @@ class OutageHandling:
                 results = self._decide_here(command)
             else:
                 is_sent = True
-                results = await self._decider.execute(runtime, command)
+                results = await self._inner.execute(runtime, command)
                 if self._remembers:
                     errands.memory.see(command.calls, results, command.clock.micros if command.clock else steady_now())
                     if not self._fleet.is_wanted:

@@ -5,15 +5,19 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..._core.clock import ManualClock, monotonic_ns
+from ..._core.errors import StoreError
 from ..._core.keys import Canonical
 from ..._core.limits import Limit
-from ..._core.messages import BLOCK, RESET, Call, CellName, Command, Result
-from ..._core.numbers import MAX_USAGE, NEVER
+from ..._core.messages import BLOCK, RESET, SETTLE, Call, CellName, Command, Result
+from ..._core.numbers import MAX_USAGE, NEVER, SECOND
 from ..._native import NATIVE, extension
-from ..._runtime import fork
+from ..._runtime import background, fork
+from ..._runtime.runtime import BLOCKING, run_sync
+from ..._stores import BaseStore
 
 
 class StockState:
@@ -84,17 +88,29 @@ def _time_left(instant: int, now: int) -> int:
     return max(instant - now, 0) if instant < NEVER else NEVER
 
 
+def _pause_until(instant: int) -> float:
+    return max(instant - monotonic(), _SHORTEST_PAUSE) / SECOND
+
+
 MOST_STOCKS = 10_000
 _LONGEST_KEY = 1024
 _SWEEP_STEPS = 3
+_SHORTEST_PAUSE = 10_000
 
 
 class Refill(Future[None]):
     """A visit under way that will refill or empty some stocks. Callers that need those wait for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, stocks: "list[Stock]") -> None:
         super().__init__()
-        self.thread = threading.get_ident()
+        self.thread, self._stocks = threading.get_ident(), stocks
+        for stock in stocks:
+            stock.refill = self
+
+    def let_go(self) -> None:
+        for stock in self._stocks:
+            if stock.refill is self:
+                stock.refill = None
 
 
 class Shelf(dict[Canonical, "Stock"]):
@@ -154,6 +170,11 @@ class Stock(StockState):
             self.until, revocations = 0, revocations + 1
         self.changes = Changes(refunds, revocations)
 
+    @property
+    def return_at(self) -> int:
+        """A key that is still busy gives its own units back before then."""
+        return self.until + self.shelf.lifetime
+
     def is_idle(self) -> bool:
         is_recent = self.shelf.now() < self.visited_at + 2 * self.shelf.lifetime
         return not (is_recent or self.units or self.refill or self.units_awaited)
@@ -164,10 +185,11 @@ class StockTable(fork.Forkable):
 
     def __init__(self) -> None:
         self.lock = fork.lock()
-        self.holding: set[Stock] = set()  # Those that may have units to give back, on the real clock.
+        self.holding: dict[Stock, BaseStore] = {}  # Those that may have units to give back, on the real clock.
         self._shelves: weakref.WeakValueDictionary[object, Shelf] = weakref.WeakValueDictionary()
         self._by_cell: dict[CellName, list[Stock]] = {}
         self._sweep_order: deque[Stock] = deque()
+        self._returns = background.Chore("returns", lambda: self._give_back(monotonic()))
         fork.watch(self)
 
     def after_fork(self) -> None:
@@ -205,6 +227,33 @@ class StockTable(fork.Forkable):
             if not siblings:
                 del self._by_cell[cell]
         return len(order) < MOST_STOCKS
+
+    def end(self, refill: Refill) -> None:
+        with self.lock:
+            refill.let_go()
+        refill.set_result(None)
+
+    def return_later(self, stock: Stock, store: BaseStore) -> None:
+        """Has the units given back if their key goes quiet, as no later visit then would. Hold the lock."""
+        self.holding[stock] = store
+        if self._returns.schedule(_pause_until(stock.return_at)):
+            background.at_exit(self._give_back)
+
+    def _give_back(self, now: int = NEVER) -> float | None:
+        for stock, store in self.holding.copy().items():
+            with self.lock:
+                if stock.refill or now < stock.return_at:
+                    continue
+                self.holding.pop(stock, None)
+                refund, refill = stock.withdraw(), Refill([stock])
+            try:
+                with suppress(StoreError):
+                    if refund:
+                        run_sync(store.execute(BLOCKING, Command(SETTLE, refund, None)))
+            finally:
+                self.end(refill)
+        with self.lock:
+            return _pause_until(min(stock.return_at for stock in self.holding)) if self.holding else None
 
     def note_change(self, change: Command) -> None:
         """Makes this process's own settle, block or reset count at once."""
