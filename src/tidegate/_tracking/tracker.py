@@ -30,10 +30,10 @@ _MOST_KEYS, _FEWEST_KEYS = 4096, 64
 _POSTED_SHARE, _FEWEST_POSTED = 32, 16  # Of each so many keys that a summary has room for, one is posted.
 
 
-class Recent(Summary):
+class RecentKeys(Summary):
     """A summary of this minute, and the heaviest keys of those before it. `on_begin` gets it at each first call."""
 
-    def __init__(self, name: ListName, show_key: Callable[[Canonical], str], on_begin: Callable[[Recent], None]):
+    def __init__(self, name: ListName, show_key: Callable[[Canonical], str], on_begin: Callable[[RecentKeys], None]):
         super().__init__(_FEWEST_KEYS)
         self.name = name
         self._show_key = show_key
@@ -84,7 +84,7 @@ class Tracker(fork.Forkable):
 
     def __init__(self) -> None:
         self._lock = fork.lock()
-        self._lists: weakref.WeakValueDictionary[ListName, Recent] = weakref.WeakValueDictionary()
+        self._lists: weakref.WeakValueDictionary[ListName, RecentKeys] = weakref.WeakValueDictionary()
         self._poster = Chore("track", self._post_and_tidy)
         self.after_fork()
         fork.watch(self)
@@ -92,17 +92,17 @@ class Tracker(fork.Forkable):
     def after_fork(self) -> None:
         """The parent reports what the parent counted."""
         self._author = Author(BOARD, os.urandom(12).hex())
-        self._in_use: set[Recent] = set()  # These outlive their limiters, which may last for one call.
+        self._in_use: set[RecentKeys] = set()  # These outlive their limiters, which may last for one call.
         self._posting = threading.Lock()
         self._warn_once = WarnOnce()
         for recent in list(self._lists.values()):
             recent.forget()
 
-    def list_for(self, name: ListName, show_key: Callable[[Canonical], str]) -> Recent:
+    def list_for(self, name: ListName, show_key: Callable[[Canonical], str]) -> RecentKeys:
         with self._lock:
-            return self._lists.get(name) or self._lists.setdefault(name, Recent(name, show_key, self._note_use))
+            return self._lists.get(name) or self._lists.setdefault(name, RecentKeys(name, show_key, self._note_use))
 
-    def _note_use(self, recent: Recent) -> None:
+    def _note_use(self, recent: RecentKeys) -> None:
         with self._lock:
             self._in_use.add(recent)
             recent.capacity = self._room_for_each()
@@ -153,7 +153,7 @@ def summaries_for(
     tracker = tracker_of(store)
 
     @cache
-    def list_for(rule: str, side: str) -> Recent:
+    def list_for(rule: str, side: str) -> RecentKeys:
         return tracker.list_for(ListName(limiter, rule, side, shadow), show_key or show)
 
     summaries = Summaries((list_for(limit.rule, "admitted"), list_for(limit.rule, "refused")) for limit in limits)
