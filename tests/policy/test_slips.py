@@ -44,6 +44,7 @@ def check(path, capsys):
         (RULE + 'headers = { X-A = "a", x-a = "b" }', "a list of values"),
         (RULE + 'headers = { X-A = "${SECRET}" }', "its digest"),
         (PLANS + 'keys.pro = "${SECRET}"; ' + RULE, "its digest"),
+        (PLANS + 'keys.pro = ["a", ""]; ' + RULE, "take it out"),
         (RULE + "cost = 0", '"unlimited"'),
         (RULE + "count_statuses = []", "leave the field out"),
         ('exempt_paths = "/*"; ' + RULE, "narrow the exemption"),

@@ -116,7 +116,7 @@ class Document:
             if apart := [name for name, algorithm in limits.items() if scope_of("", name, algorithm) not in scopes]:
                 yield (
                     f"rule {rule.name!r}: a key that moves to or from {what} gets a fresh budget, since "
-                    f"{' and '.join(apart)} has another period or kind of algorithm than {' and '.join(usual)}"
+                    f"{' and '.join(apart)} differs from the rule's usual limits in its period or kind of algorithm"
                 )
 
     def book_with(self, options: Mapping[str, Any]) -> RuleBook:
@@ -147,6 +147,8 @@ def _plans(data: object) -> Plans:
     for plan, listed in keys.items():
         with at("keys"), at(plan):
             for key in one_or_more(listed, str):
+                if not key.strip():
+                    raise ValueError("an empty key would give the plan to every request that has none; take it out")
                 hashed = fields.written_digest(key) or digest(without_scheme(key, header))
                 if (other := by_digest.setdefault(hashed, plan)) != plan:
                     raise ValueError(f"one of its keys is also in the plan {other!r}")
