@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -211,3 +212,33 @@ def test_a_log_with_no_room_to_grow_errs_on_the_safe_side(shm_url, clock):
         degraded |= decision.degraded
     assert degraded
     assert all(later - earlier >= 10**6 for earlier, later in zip(times, times[5000:], strict=False))
+
+
+@pytest.mark.process
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_kill_inside_the_visit_of_a_ticket_changes_all_or_nothing(shm_url, clock):
+    """In so long a log, a refund takes much of a worker's time. Each ticket is of 3, and is settled for 2."""
+    limiter, decisions = Limiter(SlidingLog("1000000/day"), store=shm_url, name="n", clock=clock), []
+    for _ in range(30_000):
+        clock.micros += 1
+        decisions.append(limiter.hit("", 3))
+    tickets = [limiter.detach(each) for each in decisions[15_000:15_400]]
+    for start in range(0, len(tickets), 10):
+        began, tell = os.pipe()
+        if not (pid := os.fork()):
+            try:
+                for ticket in tickets[start : start + 10]:
+                    limiter.settle(ticket, 2)
+                    os.write(tell, b".")
+            finally:
+                os._exit(0)
+        os.read(began, 1)
+        time.sleep(start / 1e6)
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        os.close(began), os.close(tell)
+    for ticket in tickets:
+        limiter.settle(ticket, 2)
+    assert limiter.peek().limits["day"].used == 90_000 - 400
+    clock.advance(86_400 - 0.0146)  # All up to the last ticket has expired, and each later charge has its own 3.
+    assert limiter.peek().limits["day"].used == 3 * 14_600

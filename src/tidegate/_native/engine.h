@@ -15,6 +15,7 @@ INLINE Cell *table_find_overflow(Visit *visit, const Row *row);
 static Cell *table_add(Visit *visit, const Row *row, const Cell *cell);
 /* Called before each cell is changed. */
 INLINE void table_save(Visit *visit, const Row *row);
+static void table_save_ring(Visit *visit, Cell *cell);
 INLINE uint32_t table_new_generation(Visit *visit, const Row *row);
 
 INLINE bool is_overflow(const Cell *cell) { return cell->inexact_until == NEVER; }
@@ -194,6 +195,9 @@ COLD void refund(Visit *visit, Row *row, int64_t amount, int64_t stamp)
 {
     Cell *cell = row->cell;
     int64_t t = most(visit->now, cell->at);
+    /* If this writer dies, its mark is put back and the refund will be repeated, so all of that must be undone. */
+    if (visit->rows->duration && cell->ring && stamp < cell->expires)
+        table_save_ring(visit, cell);
     bool changed = row->limit->kernel == BUCKET   ? bucket_refund(row->limit, cell, t, amount, stamp)
                    : row->limit->kernel == LEDGER ? ledger_refund(visit, cell, t, amount, stamp)
                                                   : weighted_refund(row->limit, cell, t, amount, stamp);

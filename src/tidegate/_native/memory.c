@@ -163,6 +163,7 @@ INLINE Cell *table_find_overflow(Visit *visit, const Row *row)
 }
 
 INLINE void table_save(Visit *Py_UNUSED(visit), const Row *Py_UNUSED(row)) {}
+static void table_save_ring(Visit *Py_UNUSED(visit), Cell *Py_UNUSED(cell)) {}
 INLINE Cell *table_saved(Visit *Py_UNUSED(visit)) { return NULL; }
 
 INLINE uint32_t table_new_generation(Visit *visit, const Row *Py_UNUSED(row))

@@ -110,6 +110,20 @@ static void ring_retire(Visit *visit, uint64_t ring, int order)
     work->retired[work->retired_count++].order = order;
 }
 
+/* The cell goes on with a copy, if there is room, so that its saved image keeps the ring as it was. */
+static void table_save_ring(Visit *visit, Cell *cell)
+{
+    Shm *shm = shm_of(visit);
+    uint64_t ring = arena_take(shm, cell->order);
+    if (!ring && shm->growth)
+        ring = grow_arena(shm, cell->order);
+    if (ring) {
+        memcpy(shm->base + ring, shm->base + cell->ring, sizeof(Entry) << cell->order);
+        ring_retire(visit, cell->ring, cell->order);
+        cell->ring = ring;
+    }
+}
+
 /* The clock is read under the locks, so that a key's time never runs backwards. */
 INLINE void read_time(Visit *visit)
 {
