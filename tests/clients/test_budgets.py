@@ -3,8 +3,10 @@
 import asyncio
 import json
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx2
 import pytest
@@ -127,6 +129,34 @@ def test_a_caller_that_holds_a_response_open_can_make_another_call(clock):
             client.post("/", json=CALL)
         response.read()
     assert (clock.now, used(limiter)) == (0, 400)
+
+
+@pytest.mark.also_on("shm", "sqlite")
+def test_many_threads_at_once_keep_within_a_shared_budget(shared_url):
+    def call(_):
+        with suppress(RateLimited):
+            client.post("/", json=CALL)
+
+    limiter = Limiter({"tokens": "200000/day"}, store=shared_url, name=uuid.uuid4().hex, on_error="raise")
+    client = connect(lambda request: time.sleep(0.005) or reply(30_000), limiter, timeout=0.2, adapt=False)
+    with ThreadPoolExecutor(64) as threads:
+        list(threads.map(call, range(64)))
+    assert 30_000 < used(limiter) <= 200_000 + 3 * 30_010
+
+
+def test_a_busy_client_with_ample_room_still_hears_within_a_moment_that_it_has_gone(clock):
+    def answer(request):
+        sent.append(clock.now)
+        clock.advance(0.02)
+        values = {"limit": "100000", "remaining": "99999" if len(sent) < 3 else "0", "reset": "100000s"}
+        return httpx2.Response(200, headers={f"x-ratelimit-{name}-requests": each for name, each in values.items()})
+
+    sent = []
+    client = connect(answer, Limiter("1000/s", clock=clock))
+    while clock.now < 0.5:
+        client.post("/", json=CALL)
+        clock.advance(0.001)
+    assert len([each for each in sent if each < 0.5]) <= 7
 
 
 def test_a_call_goes_when_another_process_settles(redis_url):

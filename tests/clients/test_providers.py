@@ -384,3 +384,15 @@ def test_boto3_frees_the_lease_of_a_stream_that_is_closed_and_refunds_what_was_n
     assert used(limiter) == {"output_tokens": 900, "calls": 0}
     with pytest.raises(TypeError, match="bedrock-runtime"):
         for_boto3.pace(object())
+
+
+def test_boto3_refunds_a_call_that_could_not_be_signed(world):
+    def fail(**_):
+        raise botocore.exceptions.NoCredentialsError
+
+    here, limiter = world("bedrock", is_async=False), Limiter({"tokens": "999999/day", "calls": Concurrent(1)})
+    client = here.sdk(limiter=limiter, key="k").client
+    client.meta.events.register("before-sign", fail)
+    with pytest.raises(botocore.exceptions.NoCredentialsError):
+        client.converse(modelId="m", messages=[])
+    assert used(limiter) == {"tokens": 0, "calls": 0} and not here.sent

@@ -13,6 +13,7 @@ import trio
 from prometheus_client import CollectorRegistry
 
 from tidegate import LoadShedder, ManualClock, Overloaded, RateLimited
+from tidegate._shedding.gate import INSIDE, REFUSED, Gate
 from tidegate._shedding.room import Room
 from tidegate.metrics import Prometheus
 from tidegate.testing import isolated
@@ -229,6 +230,16 @@ def test_the_real_class_finds_a_pools_limit_on_a_manual_clock():
     asyncio.run(main())
     times = [time for began, time in answers if 1003 <= began < 1005]
     assert len(times) >= 380 and max(times) <= 0.1
+
+
+@pytest.mark.parametrize("start", [0, 1000])
+def test_a_queue_before_the_application_stands_from_when_it_began(start):
+    gate, states = Gate(start, None, None), []
+    for now in (start, start + 1):
+        gate.arrive(place := LoadShedder().hold(), now, held_up=5)
+        states.append(place.state)
+        gate.leave(place, now)
+    assert states == [INSIDE, REFUSED]
 
 
 def test_memory_is_bounded_under_many_tenants():

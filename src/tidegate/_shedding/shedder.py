@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from .._core.algorithms import Concurrent
 from .._core.clock import ANCHOR, ManualClock, monotonic
@@ -71,7 +72,7 @@ class LoadShedder(fork.Forkable):
         self._fixed = None if limit is None else whole(limit, "the limit", least=1)
         self._max_wait = None if max_wait is None else duration(max_wait, "max_wait") / SECOND
         self._ceiling = math.inf if latency is None else read_seconds(latency)
-        self._name = None if name is None else check_name(name, "the name")
+        self.name = None if name is None else check_name(name, "the name")
         self._observer, self._clock = observer, clock
         self.after_fork()
         fork.watch(self)
@@ -84,13 +85,11 @@ class LoadShedder(fork.Forkable):
 
     def _unbind(self) -> None:
         sandbox = placement.sandbox
-        if (sandbox or _REAL_WORLD) not in self._guards:
+        world = sandbox or LoadShedder  # None cannot be a weak key.
+        if world not in self._guards:
             clock = (sandbox and sandbox.clock) or self._clock
-            now: Callable[[], float] = (lambda: clock.now) if clock else monotonic
-            gate = Gate(now(), self._fixed, self._max_wait, self._ceiling)
-            gate.law.epoch = 0 if clock else ANCHOR / 1e9
-            self._guards[sandbox or _REAL_WORLD] = Guard(gate, now, self._name, self._observer)
-        self._guard = self._guards[sandbox or _REAL_WORLD]
+            self._guards[world] = Guard(clock, self.name, self._observer, self._fixed, self._max_wait, self._ceiling)
+        self._guard = self._guards[world]
 
     def hold(self, key: Key = "", *, priority: int = 0, weight: float = 1) -> HeldPlace:
         """For `with` or `async with`, which raises `Overloaded` or runs the block in a place of its own.
@@ -107,28 +106,23 @@ class LoadShedder(fork.Forkable):
         return place
 
     @property
-    def name(self) -> str | None:
-        return self._name
-
-    @property
     def limit(self) -> int | None:
         """How many calls may be in progress. None while it sees no need of a limit."""
-        limit = self._guard.gate.law.limit
+        limit = self._guard.law.limit
         return None if limit == math.inf else int(limit)
 
     @property
     def in_flight(self) -> int:
-        return self._guard.gate.law.in_flight + self._guard.gate.overdue
+        return self._guard.law.in_flight + self._guard.overdue
 
     @property
     def waiting(self) -> int:
-        return self._guard.gate.law.waiting
+        return self._guard.law.waiting
 
     def __repr__(self) -> str:
         return f"<LoadShedder {self.name!r}: limit={self.limit}, in_flight={self.in_flight}, waiting={self.waiting}>"
 
 
-_REAL_WORLD = LoadShedder  # Stands for "no sandbox", since None cannot be a weak key.
 _ZERO, _ONE = 0, 1  # The defaults need no check.
 
 
@@ -144,11 +138,14 @@ def check_weight(weight: object) -> float:
     return weight
 
 
-class Guard:
-    """A gate, with its lock and its clock. It tells the log and the observer what the gate does."""
+class Guard(Gate):
+    """A gate with a lock and a clock. It tells the log and the observer what it does."""
 
-    def __init__(self, gate: Gate, now: Callable[[], float], name: str | None, observer: Observer | None) -> None:
-        self.gate, self.now, self.name, self.observer = gate, now, name, observer
+    def __init__(self, clock: ManualClock | None, name: str | None, observer: Observer | None, *settings: Any) -> None:
+        self.now: Callable[[], float] = (lambda: clock.now) if clock else monotonic
+        super().__init__(self.now(), *settings)
+        self.law.epoch = 0 if clock else ANCHOR / 1e9
+        self.name, self.observer = name, observer
         self.lock = fork.lock()
         self._label = "the load shedder" + (f" {name!r}" if name else "")
         self._refused = 0  # Since shedding began.
@@ -160,18 +157,14 @@ class Guard:
             self._refused += 1
             if self._refused > 1:
                 return
-            self._began, law = self.now(), self.gate.law
-        log().warning(
-            "%s has started to refuse calls, with %d in progress and %d waiting",
-            self._label,
-            law.in_flight,
-            law.waiting,
-        )
+            self._began = self.now()
+        message = "%s has started to refuse calls, with %d in progress and %d waiting"
+        log().warning(message, self._label, self.law.in_flight, self.law.waiting)
         self._watcher.schedule(1)
 
     def _note_end(self) -> float | None:
         with self.lock:
-            if self.now() - (ended := self.gate.law.refused_at) < _QUIET:
+            if self.now() - (ended := self.law.refused_at) < _QUIET:
                 return 1
             refused, self._refused = self._refused, 0
         log().warning("%s has stopped refusing calls, after %d in %.0f s", self._label, refused, ended - self._began)
@@ -197,7 +190,7 @@ class HeldPlace(Visit):
         guard = self.guard
         guard.lock.acquire()  # Here and in `arrive`, `with` would add a tenth to the cost of a call.
         try:
-            guard.gate.leave(self, guard.now())
+            guard.leave(self, guard.now())
         finally:
             guard.lock.release()
 
@@ -211,7 +204,7 @@ class HeldPlace(Visit):
         try:
             if self.state:
                 raise RuntimeError("this place is in use; call hold() for each block")
-            guard.gate.arrive(self, guard.now(), held_up)
+            guard.arrive(self, guard.now(), held_up)
         finally:
             guard.lock.release()
         return self.state == INSIDE and not guard.observer
@@ -231,16 +224,16 @@ class HeldPlace(Visit):
 
     async def _wait_for_turn(self, runtime: Runtime) -> None:
         """It sleeps in real time, and never moves a manual clock. If that stands still, the wait runs out anyway."""
-        guard, gate, before = self.guard, self.guard.gate, None
+        guard, before = self.guard, None
         try:
             self.waiter = waiter = runtime.waiter(None, None)
             while True:
                 with guard.lock:
                     if self.state == WAITING and (now := guard.now()) == before:
-                        gate.turn_away(self, now)
-                    if self.state != WAITING or (left := gate.time_left(self, now)) <= 0:
+                        guard.turn_away(self, now)
+                    if self.state != WAITING or (left := guard.time_left(self, now)) <= 0:
                         return
-                before, left = now, min(left, _LOOK_EVERY) if gate.law.doubt and left < math.inf else left
+                before, left = now, min(left, _LOOK_EVERY) if guard.law.doubt and left < math.inf else left
                 await waiter.sleep_until(waiter.now() + math.ceil(min(left * SECOND, NEVER)))
         except BaseException:
             self.step_out()
@@ -253,11 +246,11 @@ class HeldPlace(Visit):
     def step_out(self) -> None:
         """Gives up the place, or the wait for it, in a way that says nothing of how long the work takes."""
         with self.guard.lock:
-            self.guard.gate.leave(self, self.guard.now(), is_done=False)
+            self.guard.leave(self, self.guard.now(), is_done=False)
 
     async def step_in(self, runtime: Runtime) -> None:
         """After `step_out`. It goes first, and is not refused."""
         with self.guard.lock:
             if self.state == OUTSIDE:
-                self.guard.gate.come_back(self, self.guard.now())
+                self.guard.come_back(self, self.guard.now())
         await self._wait_for_turn(runtime)

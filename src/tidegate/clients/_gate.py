@@ -34,6 +34,7 @@ _EXCHANGES = 10  # A second, by all processes together. Each makes at most one, 
 _NEWS = 0.75  # A quota that has fallen to this share of what the others know is news.
 
 _LOOK_AGAIN = 0.25  # While a reply may end the wait sooner than it seems.
+_FRESH, _AMPLE = 0.1, 1000  # Seconds, and calls.
 _FIRST_REPLIES = 20  # Until a model has given so many, nothing is assumed of their length.
 USUAL_OUTPUT = 500  # Tokens, until replies have been seen.
 
@@ -138,6 +139,7 @@ class Flight:
     ahead = 0  # The earlier calls that were unanswered when it went.
     sent = 0.0
     is_flying = False
+    has_ample_room = False  # Whether the quotas were only just heard of, and so far from spent that it need not look.
     _held_since = math.inf
     _attempt: Attempt
 
@@ -163,6 +165,8 @@ class Flight:
             gate, now = self.gate, self.gate.now()
             costs = [(quota, self.cost(quota.report.unit)) for quota in gate.quotas.values()]
             wait, reason = max(gate.slowdown.wait(now), gate.load.wait(now, bool(costs)))
+            is_fresh = self._is_model and 0 < now - gate.heard.received < _FRESH
+            self.has_ample_room = is_fresh and all(quota.has_room_for(_AMPLE * cost) for quota, cost in costs)
             for quota, cost in costs:
                 if (needed := quota.wait(cost, now, gate.peers)) > wait:
                     wait, reason = needed, f"too little is left of {quota.report.name}"

@@ -52,6 +52,9 @@ class Hints(NamedTuple):
     may_resend: bool = True
 
 
+NO_HINTS = Hints(None, None, [])
+
+
 def plain_headers(given: Mapping[str, str]) -> dict[str, str]:
     return {name.lower(): value for name, value in given.items()}
 

@@ -11,10 +11,10 @@ from ._pacer import ClientOptions, LimiterOption, PacedRequest, Pacer, Sender
 
 _Inner = TypeVar("_Inner")
 
-_NEVER_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol", "InvalidURL")
-
 
 class _HttpxSender(Sender):
+    never_sent = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol", "InvalidURL")
+
     def __init__(self, library: Any, runtime: Runtime, transport: Any, request: Any) -> None:
         super().__init__(request, request.url.raw_host.decode(), isinstance(request.stream, library.ByteStream))
         self._library, self._runtime, self._transport = library, runtime, transport
@@ -30,10 +30,6 @@ class _HttpxSender(Sender):
         else:
             response = self._transport.handle_request(self.request)
         return response.status_code, _plain(response.headers), response
-
-    def was_sent(self, error: BaseException | None) -> bool:
-        self.never_sent = tuple(getattr(self._library, name) for name in _NEVER_SENT)
-        return super().was_sent(error)
 
     async def read(self, response: Any) -> bytes:
         if response.is_closed:
@@ -58,7 +54,7 @@ def _decoded(library: Any, headers: Mapping[str, str], raw: bytes) -> bytes:
 def _plain(headers: Any) -> dict[str, str]:
     """The library's own `items` takes three times as long. It is needed only to join a header that is repeated."""
     raw = headers.raw
-    plain = {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in raw}
+    plain = {name.decode("latin-1").lower(): value.decode("utf-8", "replace") for name, value in raw}
     return plain if len(plain) == len(raw) else dict(headers.items())
 
 

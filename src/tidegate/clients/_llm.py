@@ -39,6 +39,7 @@ class LlmOptions(ClientOptions, total=False):
 class ModelPacer(Pacer):
     known_options = LlmOptions.__optional_keys__
     adapts_by_default = True
+    prefetch = 0.25  # A model's pauses are not kept in the cell, so there is seldom a reason to visit it.
 
     def __init__(self, runtime: Runtime, limiter: LimiterOption, options: Mapping[str, Any]) -> None:
         super().__init__(runtime, limiter, options)
@@ -149,7 +150,8 @@ class ModelCall(PacedRequest):
 
     def _by_limit(self, written: int) -> dict[str, int]:
         """An estimate that could never fit takes all of the limit, since the real cost may."""
-        costs = self._costs(self._expected._replace(output_tokens=written), self.is_model) | self._own
+        sent, _, _, to_cache = self._expected
+        costs = self._costs(Usage(sent, 0, written, to_cache), self.is_model) | self._own
         reserved = {}
         for limit in self.backend.limits:
             unit = limit.name if limit.leased or limit.name in self._own else _unit(limit.name)
@@ -202,23 +204,26 @@ class ModelCall(PacedRequest):
             self._short = ()
 
     def feed(self, piece: bytes) -> None:
-        self._reader = self._reader or UsageReader(self.headers)
-        self._reader.feed(piece, self.gate.now() - self._sent)
+        if self.is_model and (self._budgets or not self.flight.has_ample_room):
+            self._reader = self._reader or UsageReader(self.headers)
+            self._reader.feed(piece, self.gate.now() - self._sent)
 
     async def _settle(self) -> None:
         """Unless the caller has."""
         reader, self._reader, short = self._reader, None, self._short
+        if not self._budgets:
+            if reader:
+                self._usage(reader)  # The gate learns from it.
+            return
         try:
-            usage = self._usage(reader or UsageReader(self.headers)) if self.is_model else None
-            if usage and self._budgets:
+            if self.is_model and (usage := self._usage(reader or UsageReader(self.headers))):
                 costs = self._costs(usage, is_billed=any(usage))
                 final = {name: costs[unit] for name, unit in self._budgets.items() if unit in costs}
                 with suppress(StoreError):
                     await self.backend.release(self._runtime, self.charge.decision, final)
         finally:
-            if self._budgets:
-                self._forget()
-                self.backend.queues.wake(short)
+            self._forget()
+            self.backend.queues.wake(short)
 
     def _usage(self, reader: UsageReader) -> Usage | None:
         """What it is to be charged. None leaves the reservation."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import sys
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from traceback import walk_tb
@@ -18,13 +19,12 @@ from .._core.messages import Call, Results
 from .._core.numbers import MAX_COUNT, SECOND, Duration, Timeout, check_function, duration, quote, whole
 from .._limiter import blocking
 from .._limiter.admission import Admission, Charge
-from .._limiter.backend import Backend, backend_of
+from .._limiter.backend import backend_of
 from .._limiter.limiter import Limiter
-from .._limiter.newness import NewLimiters
 from .._runtime.log import log
 from .._runtime.runtime import Runtime
 from ._gate import Flight, ServerGate, gate_for, lock
-from ._hints import is_github, read_hints
+from ._hints import NO_HINTS, is_github, read_hints
 from ._load import SERVED, TIMED_OUT, UNTOLD
 from ._providers import OPENAI
 
@@ -33,9 +33,11 @@ LimiterOption: TypeAlias = Limiter | Callable[[Any], Limiter] | None
 TOKEN_UNITS = ("tokens", "input_tokens", "output_tokens")
 NO_ROOM = "the limiter has no room"
 
+_NO_LIMIT = {"server": TokenBucket(f"{MAX_COUNT}/s")}  # It never binds, and holds the server's pauses.
 _LONGEST_PACE = 60 * SECOND  # A limit on calls with a longer period is a budget.
-# Where urllib3 and httpcore make or wait for a connection.
-_CONNECTING = {"cert_verify", "connect", "_connect", "wait_for_connection", "start_tls", "_connect_to_proxy"}
+_LIBRARIES = ("httpcore", "urllib3", "requests.", "botocore")
+# Their functions that wait for a connection, make one, or sign a request.
+_BEFORE_SENDING = re.compile(r"wait_for_connection|_(get|new)_conn|_?connect(_to_proxy)?|start_tls|cert_verify|sign")
 
 
 class ClientOptions(TypedDict, total=False):
@@ -52,7 +54,7 @@ class ClientOptions(TypedDict, total=False):
 class Sender:
     """One request of an HTTP library. A subclass has the ways to send it, and to read or discard the response."""
 
-    never_sent: tuple[type[Exception], ...] = ()  # The library's errors that say so.
+    never_sent: tuple[str, ...] = ()  # The names of the library's errors that say so.
     read_timeout: float | None = None
 
     def __init__(self, request: Any, host: str, can_replay: bool) -> None:
@@ -63,17 +65,17 @@ class Sender:
         """A cancellation, or an error of TLS or a proxy, is alike before and after sending. Where it arose tells."""
         while error is not None and error is not self._callers_error:
             frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-            if isinstance(error, self.never_sent) or any(map(_is_connecting, frames)):
+            if type(error).__name__ in self.never_sent or any(map(_is_before_sending, frames)):
                 return False
             error = error.__context__
         return True
 
 
-def _is_connecting(frame: FrameType) -> bool:
-    """A proxy's tunnel is asked for with a CONNECT."""
-    if not frame.f_globals.get("__name__", "").startswith(("httpcore", "urllib3", "requests.")):
+def _is_before_sending(frame: FrameType) -> bool:
+    if not frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
         return False
-    return frame.f_code.co_name in _CONNECTING or getattr(frame.f_locals.get("request"), "method", "") == b"CONNECT"
+    is_for_tunnel = getattr(frame.f_locals.get("request"), "method", "") == b"CONNECT"
+    return is_for_tunnel or bool(_BEFORE_SENDING.fullmatch(frame.f_code.co_name))
 
 
 class Pacer:
@@ -81,6 +83,7 @@ class Pacer:
 
     known_options = ClientOptions.__optional_keys__
     adapts_by_default = False
+    prefetch = 0.0  # Of the limiter that it makes if it is given none.
 
     def __init__(self, runtime: Runtime, limiter: LimiterOption, options: Mapping[str, Any]) -> None:
         if unknown := options.keys() - self.known_options:
@@ -89,13 +92,20 @@ class Pacer:
         self.adapt = options.get("adapt", self.adapts_by_default)
         if not isinstance(self.adapt, bool):
             raise TypeError(f"adapt must be True or False, not {quote(self.adapt)}")
-        self._source = _limiter_or_function(limiter, self.adapt, options.get("store"))
+        store = options.get("store")
+        if limiter is None and self.adapt:
+            limiter = Limiter(_NO_LIMIT, store=store, name="tidegate-clients", prefetch=self.prefetch)
+        elif limiter is None or not (isinstance(limiter, Limiter) or callable(limiter)):
+            raise TypeError(f"expected a Limiter, a function that returns one, or adapt=True, not {quote(limiter)}")
+        elif store is not None:
+            raise TypeError("store= is for a client with no limiter; give the store to the Limiter instead")
+        self.limiter_for: Any = (lambda request: limiter) if isinstance(limiter, Limiter) else limiter
+        check_function(self.limiter_for, "the function that picks a limiter")
         self.priority = options.get("priority", 0)
         if not callable(self.priority):
             whole(self.priority, "the priority", least=-MAX_COUNT)
         self.resend = whole(options.get("resend", 0), "resend", most=100)
         self.max_pause = duration(options.get("max_pause", 300), "max_pause") / SECOND
-        self._new_limiters = NewLimiters(may_be_kept=True)  # A crawler may keep one for each new host.
         self.keys = WeakKeyDictionary[ServerGate, Hashable]()  # Each gate used, as `status` calls it.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -104,26 +114,6 @@ class Pacer:
 
     def begin(self, sender: Sender) -> PacedRequest:
         return PacedRequest(self, sender)
-
-    def backend_for(self, request: object) -> Backend:
-        if isinstance(self._source, Limiter):
-            return backend_of(self._source)
-        if not isinstance(limiter := self._source(request), Limiter):
-            raise TypeError(f"the function must return a Limiter, not {type(limiter).__name__}")
-        self._new_limiters.note(backend_of(limiter))
-        return backend_of(limiter)
-
-
-def _limiter_or_function(source: LimiterOption, adapt: bool, store: Any) -> Limiter | Callable[[Any], Limiter]:
-    if source is None and adapt:  # A limit that never binds, to hold the server's pauses.
-        return Limiter({"server": TokenBucket(f"{MAX_COUNT}/s")}, store=store, name="tidegate-clients")
-    if source is None or not (isinstance(source, Limiter) or callable(source)):
-        raise TypeError(f"expected a Limiter, a function that returns one, or adapt=True, not {type(source).__name__}")
-    if store is not None:
-        raise TypeError("store= is for a client with no limiter; give the store to the Limiter instead")
-    if not isinstance(source, Limiter):
-        check_function(source, "the function that picks a limiter")
-    return source
 
 
 def value_for(option: Any, request: object) -> Any:
@@ -143,7 +133,9 @@ class PacedRequest:
 
     def __init__(self, pacer: Pacer, sender: Any) -> None:
         self._pacer, self._sender, self._runtime = pacer, sender, pacer.runtime
-        self.backend = pacer.backend_for(sender.request)
+        if not isinstance(limiter := pacer.limiter_for(sender.request), Limiter):
+            raise TypeError(f"the function must return a Limiter, not {type(limiter).__name__}")
+        self.backend = backend_of(limiter)
         self._priority = value_for(pacer.priority, sender.request)
         self._price()
 
@@ -157,9 +149,8 @@ class PacedRequest:
         self._key = sender.host if options.get("key") is None else value_for(options["key"], sender.request)
         self._cost = cost = value_for(options.get("cost", 1), sender.request)
         if isinstance(cost, Mapping):
-            units = {
-                unit: whole(cost[unit], f"the cost of {unit!r}") for unit in (*TOKEN_UNITS, "requests") if unit in cost
-            }
+            named = cost.keys() & {*TOKEN_UNITS, "requests"}
+            units = {unit: whole(cost[unit], f"the cost of {unit!r}") for unit in named}
             self._units = units | {"": units.get("requests", 1)}
             if self._pacer.adapt:  # It may name units that only the server has a limit for.
                 own = {limit.name for limit in self.backend.limits}
@@ -233,7 +224,9 @@ class PacedRequest:
 
     async def heed(self, status: int, headers: dict[str, str], body: str, resent: int | None) -> bool:
         """Takes in a response, and says whether to send again. With None for `resent`, the library is going to."""
-        pacer, gate, hints = self._pacer, self.gate, read_hints(status, headers, body, self.provider)
+        pacer, gate = self._pacer, self.gate
+        is_routine = status < 300 and self.flight.has_ample_room
+        hints = NO_HINTS if is_routine else read_hints(status, headers, body, self.provider)
         self.status, self.headers = status, headers
         pause = self.flight.heed(status, hints, self._sent)
         self.is_final, again = pause is None, False

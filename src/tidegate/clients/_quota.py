@@ -38,6 +38,10 @@ class ServerQuota:
             self._held, self._unreported, self._end = 0, 0, now + self._period
         return self._held
 
+    def has_room_for(self, cost: float) -> bool:
+        """With the greatest margin."""
+        return self._held + cost < self.limit / 2
+
     def is_too_large(self, cost: float) -> bool:
         return bool(self.report.limit) and cost > self.limit * _ESTIMATES_ERROR
 

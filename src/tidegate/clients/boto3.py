@@ -5,7 +5,6 @@ from io import BytesIO
 from typing import Any, TypeVar, Unpack
 from urllib.parse import urlsplit
 
-from botocore import exceptions
 from botocore.eventstream import EventStream
 from botocore.response import StreamingBody
 
@@ -20,7 +19,7 @@ _Client = TypeVar("_Client")
 
 
 class _BotoRequest(Sender):
-    never_sent = (exceptions.EndpointConnectionError, exceptions.ConnectTimeoutError, exceptions.ProxyConnectionError)
+    never_sent = ("EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError")
 
     def content(self) -> tuple[str, dict[str, str], bytes]:
         """It shows no credential, since a role's keys change, and Bedrock's quotas are the account's."""
@@ -67,6 +66,12 @@ def _after_attempt(request_dict: Any, response: Any, caught_exception: Any, atte
     return 0 if again else False if paced.is_final else None
 
 
+def _after_error(exception: Exception, context: dict[str, Any], **_: Any) -> None:
+    """One that ends an attempt unseen by `_after_attempt`, as in signing it."""
+    if paced := context.pop("tidegate", None):
+        run_sync(paced.fail(exception))
+
+
 def pace(client: _Client, limiter: LimiterOption = None, **options: Unpack[LlmOptions]) -> _Client:
     """As `llm.pace`, for a client of `bedrock-runtime`. Each endpoint and model has a budget, unless given a `key`."""
     meta: Any = getattr(client, "meta", None)
@@ -82,4 +87,5 @@ def pace(client: _Client, limiter: LimiterOption = None, **options: Unpack[LlmOp
 
     meta.events.register_first("request-created.bedrock-runtime", before_signing)
     meta.events.register_first("needs-retry.bedrock-runtime", _after_attempt)
+    meta.events.register_first("after-call-error.bedrock-runtime", _after_error)
     return client

@@ -10,8 +10,7 @@ from urllib.parse import urlsplit
 
 from requests import PreparedRequest, Response
 from requests.adapters import BaseAdapter, HTTPAdapter
-from requests.exceptions import ConnectTimeout, InvalidSchema, InvalidURL
-from urllib3.exceptions import ClosedPoolError, ConnectTimeoutError, DecodeError, EmptyPoolError
+from urllib3.exceptions import DecodeError
 
 from .._runtime.runtime import BLOCKING, run_sync
 from ._hints import plain_headers
@@ -23,7 +22,7 @@ _before_retry: ContextVar[Callable[[Any], None] | None] = ContextVar("before_ret
 
 
 class _RequestsSender(Sender):
-    never_sent = (ConnectTimeout, InvalidSchema, InvalidURL, ConnectTimeoutError, ClosedPoolError, EmptyPoolError)
+    never_sent = ("ConnectTimeout", "InvalidSchema", "InvalidURL", "ConnectTimeoutError", "ClosedPoolError")
 
     def __init__(self, request: PreparedRequest, send: Callable[[], Response]) -> None:
         super().__init__(
