@@ -6,7 +6,6 @@ A call that finds nobody waiting just asks. It joins a queue only if it is refus
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import Any
@@ -53,16 +52,17 @@ class Acquisition:
         is_plain = type(priority) is int and not priority
         self._priority = 0 if is_plain else whole(priority, "the priority", least=-MAX_COUNT)
         self._queue: WaitQueue | None = None
-        self._is_asking = False
+        self._asked: Sequence[Call] = ()  # In a task's visit that is under way.
         self._latency = 0.0
 
     async def run(self) -> Decision:
         """Raises `RateLimited`. However it fails, what it was charged is given back."""
         backend, queues, line = self._backend, self._queues, self._backend.line
+        is_line_empty = not (line and (line.is_in_use or backend.blocks.is_stale()))
         wakes, results = queues.wakes, None
         try:
             with queues.lock:
-                is_first = self._name not in queues.by_name and (not line or line.is_empty())
+                is_first = is_line_empty and self._name not in queues.by_name
                 is_alone = is_first and queues.lone.setdefault(self._name, self) is self
             if is_alone:
                 results = await self._ask()
@@ -72,7 +72,7 @@ class Acquisition:
             backend.report(refusal.decision, self.key, self.cost, self._latency)
             raise
         finally:
-            if not self._is_asking:  # Otherwise the next in the queue must not ask before this one's refund.
+            if not self._asked:  # Otherwise the next in the queue must not ask before this one's refund.
                 self._leave()
         decision = PythonDecision(backend.limits, self._calls, results, self._flags | CHARGING)
         if backend.reports:
@@ -291,28 +291,28 @@ class Acquisition:
         return [Call(call.limit, call.key, cost) for call, cost in zip(self._calls, costs, strict=True)]
 
     async def _hit(self, calls: Sequence[Call]) -> Results:
-        if self._backend.has_leaky_bucket and self._deadline < NEVER:
-            max_delay = max(0, self._deadline - now_on(self._backend.clock))
-            calls = [call.replace(max_delay=max_delay) for call in calls]
         start, backend = perf_counter(), self._backend
+        if backend.has_leaky_bucket and self._deadline < NEVER:
+            max_delay = max(0, self._deadline - now_on(backend.clock))
+            calls = [call.replace(max_delay=max_delay) for call in calls]
         # A leaky bucket at 10,000 a second has no time for a command for each call.
         path = backend.direct_path if calls is self._calls and not (backend.is_remote or self._extra) else None
-        self._is_asking = self._loop is not None
+        self._asked = calls if self._loop else ()
         try:
             if path and (decision := path.decide(HIT, self.key, self.cost)) is not None:
-                results = results_of(decision)
+                self._answers = results_of(decision)
             else:
-                results = await backend.execute(self._runtime, HIT, calls, partial(self._undo_and_leave, calls))
+                self._answers = await backend.execute(self._runtime, HIT, calls, self._undo_and_leave)
         except Exception:
-            self._is_asking = False
+            self._asked = ()
             raise
-        self._is_asking = False
-        self._latency, self._answers = perf_counter() - start, results
-        return results
+        self._asked = ()
+        self._latency = perf_counter() - start
+        return self._answers
 
-    async def _undo_and_leave(self, calls: Sequence[Call], results: Results | None) -> None:
+    async def _undo_and_leave(self, results: Results | None) -> None:
         try:
-            await self._backend.undo(self._runtime, calls, results)
+            await self._backend.undo(self._runtime, self._asked, results)
         finally:
             self._leave()
 

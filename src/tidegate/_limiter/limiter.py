@@ -201,7 +201,7 @@ class Limiter(LimiterBase):
 
         A lower `priority` goes first, among all who wait on the key in the processes that share the store.
         """
-        if decision := self._backend.admit_at_once(key, cost, timeout, priority):
+        if self._fast_path and (decision := self._backend.admit_at_once(key, cost, timeout, priority)):
             return decision
         return run_sync(_acquisition()(self._backend, BLOCKING, key, cost, timeout, priority).run())
 
@@ -271,7 +271,7 @@ class Limiter(LimiterBase):
     async def acquire_async(
         self, key: Keys = "", cost: Costs = 1, *, timeout: Timeout = None, priority: int = 0
     ) -> Decision:
-        if decision := self._backend.admit_at_once(key, cost, timeout, priority):
+        if self._fast_path and (decision := self._backend.admit_at_once(key, cost, timeout, priority)):
             return decision
         return await _acquisition()(self._backend, ASYNC, key, cost, timeout, priority).run()
 

@@ -59,10 +59,6 @@ class SharedLine(fork.Forkable):
     def is_in_use(self) -> bool:
         return self._has_posts or self._blocks.head.line_mark != self._seen_mark or bool(self._due)
 
-    def is_empty(self) -> bool:
-        """Whether it is known, with no visit, that no process waits."""
-        return not (self.is_in_use or self._blocks.is_stale())
-
     def is_stale(self, has_waited: bool = False) -> bool:
         """Whether a call must wait for `refresh`. One with no sign of a rival has that done in the background."""
         if self._blocks.is_stale():
