@@ -42,7 +42,7 @@ struct Table {
     PyObject_HEAD
     /* Carries out a visit, unless it would have to wait over `timeout` seconds for a lock. */
     bool (*visit)(Table *table, Visit *visit, int operation, double timeout);
-    void (*close)(Table *table);
+    void (*close)(Table *table); /* Frees what `state` refers to. */
     PyObject *(*occupancy)(const Table *table); /* NULL unless it is shared. */
     int64_t *change_mark; /* NULL unless it is shared. Python reads and writes it as the table's buffer. */
     void *state;
@@ -82,7 +82,7 @@ typedef struct {
 extern PyType_Spec table_spec, fast_path_spec, limiter_base_spec, decision_spec, stock_spec, summary_spec;
 
 /* table.c */
-Table *table_new(PyObject *module, Id seed, size_t packed_below, PyObject *warn);
+Table *table_new(PyObject *module, size_t state_size, Id seed, size_t packed_below, PyObject *warn);
 void table_warn(Table *table, unsigned shortages);
 bool read_limit(const Table *table, PyObject *source, Limit *limit);
 bool read_manual_clock(const ModuleState *module, PyObject *clock, int64_t *now, uint32_t *number);

@@ -206,40 +206,30 @@ static void memory_close(Table *table)
         PyMem_RawFree(memory->slabs[slab]);
     PyMem_RawFree(memory->slabs);
     PyMem_RawFree(memory->chains);
-    PyMem_RawFree(memory);
 }
 
 PyObject *memory_table(PyObject *module, PyObject *args)
 {
     unsigned max_keys;
-    const char *random;
-    Py_ssize_t size;
-    Id secrets[2];
+    unsigned long long secret[4];
     PyObject *warn;
-    if (!PyArg_ParseTuple(args, "Iy#O", &max_keys, &random, &size, &warn))
+    if (!PyArg_ParseTuple(args, "I(KKKK)O", &max_keys, &secret[0], &secret[1], &secret[2], &secret[3], &warn))
         return NULL;
-    if (size != sizeof secrets || !max_keys)
-        return PyErr_Format(PyExc_ValueError, "expected room for a key, and %zu random bytes", sizeof secrets);
-    memcpy(secrets, random, sizeof secrets);
-
-    Memory *memory = PyMem_RawMalloc(sizeof *memory);
-    uint32_t *chains = PyMem_RawCalloc(FIRST_CHAINS, sizeof *chains);
-    Table *table = memory && chains ? table_new(module, secrets[0], sizeof(Id), warn) : NULL;
-    if (!table) {
-        PyMem_RawFree(memory);
-        PyMem_RawFree(chains);
-        return PyErr_NoMemory();
-    }
+    Table *table = table_new(module, sizeof(Memory), (Id){secret[0], secret[1]}, sizeof(Id), warn);
+    if (!table)
+        return NULL;
+    Memory *memory = table->state;
     *memory = (Memory){
-        .chains = chains,
+        .chains = PyMem_RawCalloc(FIRST_CHAINS, sizeof *memory->chains),
         .mask = FIRST_CHAINS - 1,
         .chain_count = FIRST_CHAINS,
         .anchor = read_clock(CLOCK_REALTIME) - read_clock(CLOCK_MONOTONIC),
-        .scatter = secrets[1],
+        .scatter = {secret[2], secret[3]},
         .max_keys = max_keys,
     };
-    table->state = memory;
     table->visit = memory_visit;
     table->close = memory_close;
+    if (!memory->chains)
+        Py_SETREF(table, (Table *)PyErr_NoMemory());
     return (PyObject *)table;
 }

@@ -7,8 +7,6 @@ static PyObject *register_classes(PyObject *module, PyObject *args)
     PyObject *call, *result, *base, *header_names;
     if (!PyArg_ParseTuple(args, "OOO!O!", &call, &result, &PyType_Type, &base, &PyTuple_Type, &header_names))
         return NULL;
-    if (PyTuple_GET_SIZE(header_names) != 6)
-        return PyErr_Format(PyExc_ValueError, "expected three header names as bytes, and again as text");
     PyObject *decision = PyType_FromModuleAndSpec(module, &decision_spec, base);
     if (!decision)
         return NULL;

@@ -292,7 +292,6 @@ static void shm_close(Table *table)
         munmap(shm->base, shm->size);
     if (has_file(shm))
         close(shm->descriptor);
-    PyMem_RawFree(shm);
 }
 
 /* Makes an empty file into an empty table, or else sets errno. */
@@ -336,13 +335,10 @@ PyObject *shm_table(PyObject *module, PyObject *args)
         return PyErr_Format(PyExc_ValueError, "expected a larger size, and a seed of %zu bytes", sizeof seed);
     memcpy(&seed, secret, sizeof seed);
 
-    Shm *shm = PyMem_RawCalloc(1, sizeof *shm);
-    Table *table = shm ? table_new(module, seed, 0, warn) : NULL;
-    if (!table) {
-        PyMem_RawFree(shm);
-        return PyErr_NoMemory();
-    }
-    table->state = shm;
+    Table *table = table_new(module, sizeof(Shm), seed, 0, warn);
+    if (!table)
+        return NULL;
+    Shm *shm = table->state;
     table->visit = shm_visit;
     table->close = shm_close;
     table->occupancy = shm_occupancy;

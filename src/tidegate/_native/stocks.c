@@ -13,6 +13,7 @@ typedef struct {
 typedef struct {
     PyObject *acquire, *release; /* The methods of the lock that guards the shelves and all in them. */
     PyObject *shelves; /* For each limit, a dict from key to StockState. */
+    PyObject *arguments; /* The tuple that keeps those alive. */
     PyTypeObject *state_type;
 } Stocks;
 
@@ -91,35 +92,21 @@ static bool stocks_visit(Table *table, Visit *visit, int operation, double Py_UN
     return is_answered;
 }
 
-static void stocks_close(Table *table)
-{
-    Stocks *stocks = table->state;
-    Py_XDECREF(stocks->acquire);
-    Py_XDECREF(stocks->release);
-    Py_XDECREF(stocks->shelves);
-    PyMem_RawFree(stocks);
-}
+static void stocks_close(Table *table) { Py_DECREF(((Stocks *)table->state)->arguments); }
 
 /* For a FastPath with one limit for each shelf, and for nothing else. */
 PyObject *stock_table(PyObject *module, PyObject *args)
 {
-    PyObject *lock, *shelves;
-    if (!PyArg_ParseTuple(args, "OO!", &lock, &PyTuple_Type, &shelves))
+    Stocks given = {.state_type = ((ModuleState *)PyModule_GetState(module))->stock_type};
+    if (!PyArg_ParseTuple(args, "OOO!", &given.acquire, &given.release, &PyTuple_Type, &given.shelves))
         return NULL;
-    Stocks *stocks = PyMem_RawCalloc(1, sizeof *stocks);
-    Table *table = stocks ? table_new(module, (Id){0, 0}, sizeof(Id), Py_None) : NULL;
-    if (!table) {
-        PyMem_RawFree(stocks);
-        return PyErr_NoMemory();
+    Table *table = table_new(module, sizeof given, (Id){0, 0}, sizeof(Id), Py_None);
+    if (table) {
+        given.arguments = Py_NewRef(args);
+        *(Stocks *)table->state = given;
+        table->visit = stocks_visit;
+        table->close = stocks_close;
     }
-    table->state = stocks;
-    table->visit = stocks_visit;
-    table->close = stocks_close;
-    stocks->shelves = Py_NewRef(shelves);
-    stocks->state_type = ((ModuleState *)PyModule_GetState(module))->stock_type;
-    if (!(stocks->acquire = PyObject_GetAttrString(lock, "acquire")) ||
-        !(stocks->release = PyObject_GetAttrString(lock, "release")))
-        Py_CLEAR(table);
     return (PyObject *)table;
 }
 

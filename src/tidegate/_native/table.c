@@ -1,14 +1,17 @@
 /* The Python face of a table: any operation, on calls that Python has already checked. */
 #include "core.h"
 
-Table *table_new(PyObject *module, Id seed, size_t packed_below, PyObject *warn)
+/* Its state starts as zeros. */
+Table *table_new(PyObject *module, size_t state_size, Id seed, size_t packed_below, PyObject *warn)
 {
     Table *table = (Table *)PyType_GenericAlloc(((ModuleState *)PyModule_GetState(module))->table_type, 0);
-    if (table) {
-        table->seed = seed;
-        table->packed_below = packed_below;
-        table->warn = Py_NewRef(warn);
+    if (!table || !(table->state = PyMem_RawCalloc(1, state_size))) {
+        Py_XDECREF(table);
+        return (Table *)PyErr_NoMemory();
     }
+    table->seed = seed;
+    table->packed_below = packed_below;
+    table->warn = Py_NewRef(warn);
     return table;
 }
 
@@ -30,6 +33,7 @@ static void table_dealloc(PyObject *self)
     Table *table = (Table *)self;
     if (table->close)
         table->close(table);
+    PyMem_RawFree(table->state);
     Py_XDECREF(table->warn);
     PyTypeObject *type = Py_TYPE(self);
     type->tp_free(self);

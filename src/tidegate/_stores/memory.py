@@ -88,7 +88,7 @@ class _MemoryStore(BaseStore):
 class _NativeStore(_MemoryStore):
     def __init__(self, max_keys: int = _DEFAULT_MAX_KEYS) -> None:
         super().__init__(max_keys)
-        self._table = extension.memory_table(self._max_keys, os.urandom(32), self._warn)
+        self._table = extension.memory_table(self._max_keys, array("Q", os.urandom(32)), self._warn)
 
     async def execute(self, runtime: Runtime, command: Command) -> Sequence[Result]:
         return self._table.visit(command.operation, command.calls, command.clock)

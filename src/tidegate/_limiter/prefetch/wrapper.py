@@ -40,7 +40,7 @@ class Prefetch:
     def fast_path(self, blocked: Blocked) -> FastPath | None:
         if not (self._shelves and NATIVE):
             return None
-        table = extension.stock_table(self.table.lock, tuple(self._shelves.values()))
+        table = extension.stock_table(self.table.lock.acquire, self.table.lock.release, tuple(self._shelves.values()))
         return extension.FastPath(table, self._limits, self._clock, blocked.keys, blocked.store_mark, blocked.seen_mark)
 
     def execute(self, runtime: Runtime, command: Command) -> Flow[Results]:

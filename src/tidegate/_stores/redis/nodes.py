@@ -103,15 +103,18 @@ class RedisNode(Pool[Wire]):
         self._info, self._info_at = new, now
 
     def _connect(self) -> Wire:
-        return first_of(self._servers, self._settings, self._connect_to)
+        return first_of(self._servers, self._connect_to)
 
-    def _connect_to(self, server: Endpoint, timeout: float) -> Wire:
-        """It waits for a reply, since a frozen server still accepts connections, and would run a charge on waking."""
-        wire = connect(server, timeout)
+    def _connect_to(self, server: Endpoint) -> Wire:
+        """It waits for a reply, since a frozen server still accepts connections, and would run a charge on waking.
+
+        Each step may take the longest wait, and goes on when its caller has stopped waiting.
+        """
+        wire = connect(server, self.longest_wait)
         if self._settings.mode:
-            query(wire, timeout, ("GET", f"{self._settings.prefix}:"))
+            query(wire, self.longest_wait, ("GET", f"{self._settings.prefix}:"))
         else:
-            self.shards.survey(wire, timeout)
+            self.shards.survey(wire, self.longest_wait)
         return wire
 
 
@@ -148,11 +151,10 @@ class MasterNode(RedisNode):
         super().close()
 
     def _connect(self) -> Wire:
-        settings = self._settings
         with self._asking:
             address, self._is_followed = self._find_master(), True
         self._watcher.schedule(_ASK_EVERY)
-        return self._connect_to(settings.server.at(address), settings.connect_timeout)
+        return self._connect_to(self._settings.server.at(address))
 
     def _follow(self) -> float | None:
         with self._asking, suppress(Outage):  # With no sentinel to ask, the master is as good as it was.
@@ -166,7 +168,7 @@ class MasterNode(RedisNode):
             self._sentinel = None
             with suppress(Outage):
                 address = self._ask(wire, self._settings.timeout)
-        address = address or first_of(self._servers, self._settings, self._connect_and_ask)
+        address = address or first_of(self._servers, self._connect_and_ask)
         before, self._address = self._address, address
         if before and before != address:
             self.retire()
@@ -174,7 +176,8 @@ class MasterNode(RedisNode):
             log().warning("the master of %s has moved from %r to %r", self.health.label, at(before), at(address))
         return address
 
-    def _connect_and_ask(self, sentinel: Endpoint, timeout: float) -> Address:
+    def _connect_and_ask(self, sentinel: Endpoint) -> Address:
+        timeout = self.longest_wait
         try:
             return self._ask(connect(sentinel, timeout), timeout)
         except Rejected as refusal:
@@ -224,9 +227,10 @@ class Cluster:
     def _refresh(self) -> None:
         healthy = [self._settings.server.at(at) for at, node in list(self.nodes.items()) if not node.health.problem]
         with suppress(Outage):
-            first_of([*healthy, *self._settings.seeds], self._settings, self._learn_from)
+            first_of([*healthy, *self._settings.seeds], self._learn_from)
 
-    def _learn_from(self, server: Endpoint, timeout: float) -> None:
+    def _learn_from(self, server: Endpoint) -> None:
+        timeout = self._entry.longest_wait
         for first, last, (host, port, *_), *_ in _answer_to(connect(server, timeout), timeout, "CLUSTER", "SLOTS"):
             owner = self.node((host or b"").decode(), port, server.address[0])
             self.owners[first : last + 1] = [owner] * (last + 1 - first)

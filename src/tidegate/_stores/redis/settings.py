@@ -29,7 +29,6 @@ from ..url import (
 Address: TypeAlias = tuple[str, int]
 
 _PORT, _SENTINEL_PORT = 6379, 26379
-_LEAST_CONNECT_TIMEOUT = 2.0
 _TLS_TEXTS = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile", "ssl_password", "ssl_cert_reqs")
 
 
@@ -73,11 +72,6 @@ class RedisConfig:
     sharded: bool = False
     master_host: str | None = None  # In place of the one that Sentinel names.
     shares_login: bool = False  # Whether a sentinel that asks for credentials is given the master's.
-
-    @property
-    def connect_timeout(self) -> float:
-        """For each step of connecting, which goes on when its caller has stopped waiting."""
-        return max(self.timeout, _LEAST_CONNECT_TIMEOUT)
 
     def unusable(self) -> list[str]:
         return sorted({name for server in (self.server, *self.seeds) for name in server.unusable})

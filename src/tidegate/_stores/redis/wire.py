@@ -18,7 +18,7 @@ from redis.exceptions import ClusterDownError, TryAgainError
 from ..._runtime import fork
 from ..base import Outage, ReplyLost
 from ..pool import NO_ANSWER, Pooled, poller
-from .settings import Endpoint, RedisConfig
+from .settings import Endpoint
 
 _TEMPORARY_CODES = {"BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "OOM", "TRYAGAIN"}
 # A full server, and a proxy that cannot reach a shard, have no code of their own.
@@ -34,10 +34,6 @@ _TEMPORARY_WORDS = (
 
 class Rejected(Outage):
     """The server turned down the credentials or the command. If it has never answered, that is a mistake in set-up."""
-
-
-class TimedOut(Outage):
-    """A connection could not be made in time."""
 
 
 def is_temporary(reply: object) -> bool:
@@ -103,14 +99,14 @@ class Wire(Pooled):
             raise ReplyLost(f"the connection was lost: {error}") from None
         return replies
 
-    def ask(self, data: bytes, timeout: float, count: int = 1, failure: type[Outage] = ReplyLost) -> list[Any]:
+    def ask(self, data: bytes, timeout: float, count: int = 1) -> list[Any]:
         """The timeout is for the server's silence. What is there counts, however late this thread comes to look."""
         self.send(data)
         replies: list[Any] = []
         while len(replies) < count:
             poll = poller(self.socket.fileno(), or_room=True) if self.unsent else self._poll
             if not (poll(1000 * timeout) or poll(0)):
-                raise failure(NO_ANSWER % timeout)
+                raise ReplyLost(NO_ANSWER % timeout)
             if self.unsent:
                 self.send()
             replies += self.receive()
@@ -145,7 +141,7 @@ def connect(server: Endpoint, timeout: float) -> Wire:
     except Outage:
         raise
     except redis.TimeoutError:
-        raise TimedOut(NO_ANSWER % timeout) from None
+        raise Outage(NO_ANSWER % timeout) from None
     except (redis.RedisError, OSError, UnicodeError) as error:
         bad_tls = server.tls and type(error.__cause__ or error.__context__) in _TLS_MISTAKES
         refused = isinstance(error, redis.AuthenticationError)
@@ -193,25 +189,18 @@ def _open_socket(server: Endpoint, timeout: float) -> socket.socket:
 def query(wire: Wire, timeout: float, *commands: Any) -> list[Any]:
     """The replies to commands that change nothing, so that losing them is no `ReplyLost`."""
     try:
-        return wire.ask(b"".join(map(hiredis.pack_command, commands)), timeout, len(commands), TimedOut)
+        return wire.ask(b"".join(map(hiredis.pack_command, commands)), timeout, len(commands))
     except ReplyLost as lost:
         raise Outage(*lost.args) from None
 
 
-def first_of(servers: list[Endpoint], settings: RedisConfig, action: Callable[[Endpoint, float], T]) -> T:
-    """The result from the first server that gives one. It is asked first next time.
-
-    The action is given a timeout. A slow server gets a longer one only after the others have had their turn.
-    """
-    turns = [(server, settings.timeout if len(servers) > 1 else settings.connect_timeout) for server in servers[:]]
-    while turns:
-        server, timeout = turns.pop(0)
+def first_of(servers: list[Endpoint], action: Callable[[Endpoint], T]) -> T:
+    """The result from the first server that gives one. It is asked first next time."""
+    for server in servers[:]:
         try:
-            result = action(server, timeout)
+            result = action(server)
         except Outage as outage:
             problem = copy.copy(outage)  # With no traceback, which would lead back to this frame.
-            if isinstance(outage, TimedOut) and timeout < settings.connect_timeout:
-                turns.append((server, settings.connect_timeout))
         else:
             servers[:] = [server, *(other for other in servers[:] if other is not server)]
             return result
