@@ -66,6 +66,16 @@ def test_a_failure_to_connect_fails_all_who_wait(queue_up):
     assert [str(each.exception()) for each in waiting] == ["refused"] * 3 and pool.attempts.empty()
 
 
+def test_when_the_server_takes_no_more_connections_the_open_one_is_shared(queue_up):
+    pool, only = Scripted(), Pooled()
+    first, second = queue_up(pool), queue_up(pool)
+    pool.connected(only)
+    pool.connected(Outage("too many clients"))
+    eventually(lambda: pool._failure)
+    pool.give_back(first.result())
+    assert second.result() is only
+
+
 def test_a_slow_connection_is_an_outage_and_a_full_pool_is_only_busy():
     pool, late = Scripted(timeout=0.02, size=1), Pooled()
     pool.longest_wait = 0.05

@@ -12,7 +12,7 @@ from ..._runtime.loops import Loop, Promise, Timer, call_from_thread
 from ..base import Busy, Outage, ReplyLost
 from ..pool import NO_ANSWER, Pool
 from ..shared import NO_TURN, afresh
-from .script import ScriptCall, pack_requests
+from .script import BY_DIGEST, ScriptCall, pack_requests
 from .shards import Shards
 from .wire import Wire
 
@@ -97,19 +97,22 @@ class Pipeline:
     def _take_batches(self) -> list[list[ScriptCall]]:
         """It needs a connection, since making one shows how the keys are spread."""
         batches: list[list[ScriptCall]] = []
-        last_kind, is_split = None, self._shards.is_split
+        batch: list[ScriptCall] = []
+        home = last_home = None
         while self._queued and self._unanswered < _MOST_SENT:
             request = self._queued.popleft()
-            try:
-                home = self._shards.home_of(request) if is_split else None
-            except StoreError as mistake:
-                request.reply.resolve(error=afresh(mistake))
-                continue
-            kind = request if request.carries_script else (request.script, home)
-            if kind != last_kind or len(batches[-1]) == _BATCH:
-                batches.append([])
-            batches[-1].append(request)
-            last_kind = kind
+            if self._shards.is_split:
+                try:
+                    last_home, home = home, self._shards.home_of(request)
+                except StoreError as mistake:
+                    request.reply.resolve(error=afresh(mistake))
+                    continue
+            has_room = 0 < len(batch) < _BATCH and batch[0].how == request.how == BY_DIGEST
+            if has_room and request.script is batch[0].script and home == last_home:
+                batch.append(request)
+            else:
+                batch = [request]
+                batches.append(batch)
             self._unanswered += 1
         return batches
 

@@ -20,6 +20,8 @@ from ..base import Blob
 from .settings import RedisConfig
 
 SLOTS = 16384
+# How a script is sent. With the last two it goes in full and alone, to a server that may not know it.
+BY_DIGEST, IN_FULL, AFTER_ASKING = range(3)
 
 _FILES = {file.name: file.read_bytes() for file in (files(__package__) / "lua").iterdir()}
 _KERNELS = ("bucket", "ledger", "weighted")
@@ -101,13 +103,13 @@ def _nearby_edges(limit: Limit, clock: ManualClock | None) -> bytes:
 class ScriptCall:
     """A command, packed for one store. `keys` and `argument` are as they go on the wire."""
 
-    calls: Sequence[Call] = ()
-    carries_script = asking = False  # For a request that goes alone, to a server that may not know the script.
-    late_reply: Callable[[], Any] | None = None  # Once it has been given up after it was sent. See `Wire.late_reply`.
+    __slots__ = ("argument", "calls", "how", "key_count", "keys", "late_reply", "queued_at", "reply", "script", "tag")
+    late_reply: Callable[[], Any]  # Once it has been given up after it was sent. See `Wire.late_reply`.
     reply: Promise[Any]  # These two are set by a pipeline.
     queued_at: float
 
     def __init__(self, settings: RedisConfig, command: Command) -> None:
+        self.how = BY_DIGEST
         self.calls = command.calls
         self.key_count = len(command.calls)
         self.keys = b""
@@ -116,7 +118,7 @@ class ScriptCall:
             key = short_bytes(call.key)
             # Cluster places a key by its first braces, so a user's own braces come too late to matter.
             self.tag = prepared.fixed_tag or b"%04x" % crc_hqx(key, 0)
-            name = prepared.key_start + self.tag + prepared.key_middle + key
+            name = b"".join((prepared.key_start, self.tag, prepared.key_middle, key))
             self.keys += _BULK % (len(name), name)
         is_unit_hit = command.operation == HIT and call.cost == 1 and call.max_delay == NEVER and self.key_count == 1
         if is_unit_hit and prepared.most_quick and not command.clock:
@@ -140,7 +142,7 @@ class ScriptCall:
         return []
 
     def late_results(self) -> list[Result] | None:
-        reply = self.late_reply and self.late_reply()
+        reply = self.late_reply()
         return None if reply is None else self.read(reply)
 
 
@@ -148,6 +150,8 @@ class BlobCall(ScriptCall):
     """A call of `blob.lua`, which goes alone."""
 
     def __init__(self, settings: RedisConfig, names: Sequence[str], argument: bytes = b"") -> None:
+        self.how = BY_DIGEST
+        self.calls = ()
         self.keys = b"".join(_bulk(f"{settings.prefix}:{{{_BLOB_TAG}}}:{name}".encode()) for name in names)
         self.key_count = len(names)
         self.tag = _BLOB_TAG.encode()
@@ -159,7 +163,7 @@ class BlobCall(ScriptCall):
         """As a script with a key, INFO gets through a proxy."""
         request = cls(settings, [""])
         request.script = _READING + b"return redis.call('INFO', 'server', 'persistence', 'stats')"
-        request.carries_script = True
+        request.how = IN_FULL
         return request
 
     @classmethod
@@ -171,18 +175,18 @@ class BlobCall(ScriptCall):
 
 def pack_requests(requests: Sequence[ScriptCall]) -> bytes:
     """One call for requests that go together, so that the server sets the script up once."""
-    keys, arguments, key_count = b"", b"", 0
+    keys, arguments, key_count = [], [], 0
     for request in requests:
-        keys += request.keys
-        arguments += request.argument
+        keys.append(request.keys)
+        arguments.append(request.argument)
         key_count += request.key_count
-    return _opening(request.script, request.carries_script, request.asking, key_count, len(requests)) + keys + arguments
+    return _opening(request.script, request.how, key_count, len(requests)) + b"".join(keys + arguments)
 
 
 @functools.lru_cache(512)
-def _opening(script: bytes, carries_script: bool, asking: bool, key_count: int, argument_count: int) -> bytes:
+def _opening(script: bytes, how: int, key_count: int, argument_count: int) -> bytes:
     """A call of the script, as far as its first key."""
-    words = [b"EVAL", script] if carries_script else [b"EVALSHA", sha1(script)]
+    words = [b"EVALSHA", sha1(script)] if how == BY_DIGEST else [b"EVAL", script]
     words.append(b"%d" % key_count)
     call = b"*%d\r\n" % (len(words) + key_count + argument_count) + b"".join(map(_bulk, words))
-    return b"*1\r\n" + _bulk(b"ASKING") + call if asking else call
+    return b"*1\r\n" + _bulk(b"ASKING") + call if how == AFTER_ASKING else call

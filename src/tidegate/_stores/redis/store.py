@@ -18,7 +18,7 @@ from ..base import BlobChange, Busy, Capabilities, Outage, ReplyLost, Settings
 from ..pool import StillConnecting
 from ..shared import WARN_EVERY, SharedStore, tries
 from .nodes import Cluster, MasterNode, RedisNode
-from .script import BlobCall, ScriptCall
+from .script import AFTER_ASKING, IN_FULL, BlobCall, ScriptCall
 from .settings import RedisConfig
 from .shards import ONE_SLOT, Shards
 from .wire import Rejected, error_for, redact
@@ -119,7 +119,7 @@ class RedisStore(SharedStore):
                 retries = retries or Retries(self._settings, self._cluster, request, loop)
                 node = await retries.next_node(node, generation, reply)
         except Outage as outage:
-            if isinstance(outage, ReplyLost) and request.late_reply:
+            if isinstance(outage, ReplyLost) and hasattr(request, "late_reply"):
                 outage.late_results = {command: request.late_results}
             self._fail(node, outage, command, probing)
 
@@ -191,8 +191,7 @@ class Retries:
             raise self._explain(code, detail, reply)
         if self._hops == _MOST_HOPS:
             raise SlotMoving(f"{self._settings!r} sent a request on {_MOST_HOPS} times")
-        request.carries_script = True
-        request.asking = code == "ASK"
+        request.how = AFTER_ASKING if code == "ASK" else IN_FULL
         return node
 
     async def _wait_for_slot(self, reply: object) -> None:
