@@ -39,7 +39,11 @@ _LOCK_NOT_AVAILABLE = "55P03"
 
 # The session puts in the name of the table. Those for one key take no arrays, which is quicker.
 _READ_ONE = "SELECT clock_timestamp(), (SELECT value FROM @table WHERE key = $1)"
-_READ = "SELECT clock_timestamp(), (SELECT value FROM @table WHERE key = name) FROM unnest($1::text[]) AS name"
+# After SELECT, `unnest` costs less than after FROM, where it fills a temporary table.
+_READ = (
+    "SELECT clock_timestamp(), (SELECT value FROM @table WHERE key = name)"
+    " FROM (SELECT unnest($1::text[])) AS wanted (name)"
+)
 # A write to one row looks at its latest version, whatever the snapshot, and so can take the lock itself.
 _LOCKED = "(SELECT pg_try_advisory_xact_lock($4))"
 _INSERT_ONE = f"INSERT INTO @table SELECT $1, $2, $3 WHERE {_LOCKED} ON CONFLICT DO NOTHING"
@@ -50,14 +54,14 @@ _MOVE_ONE = (
     " INSERT INTO @table SELECT key, $2, $3 FROM old"
 )
 _WRITE = (
-    "INSERT INTO @table (key, value, expires) SELECT * FROM unnest($1::text[], $2::bytea[], $3::timestamptz[])"
-    " WHERE NOT EXISTS (SELECT FROM unnest($4::text[], $5::bytea[]) AS seen (name, old)"
+    "INSERT INTO @table (key, value, expires) SELECT unnest($1::text[]), unnest($2::bytea[]), unnest($3::timestamptz[])"
+    " WHERE NOT EXISTS (SELECT FROM (SELECT unnest($4::text[]), unnest($5::bytea[])) AS seen (name, old)"
     " WHERE (SELECT value FROM @table WHERE key = name) IS DISTINCT FROM old)"
     " ON CONFLICT (key) DO UPDATE SET value = excluded.value, expires = excluded.expires"
 )
 _LOCK = (
     "SELECT set_config('lock_timeout', $2, true), pg_advisory_xact_lock(id), set_config('lock_timeout', '0', true)"
-    " FROM unnest($1::bigint[]) AS id"
+    " FROM (SELECT unnest($1::bigint[])) AS wanted (id)"
 )
 _SWEEP = (
     "DELETE FROM @table WHERE ctid = ANY(ARRAY(SELECT ctid FROM @table WHERE expires < now()"
