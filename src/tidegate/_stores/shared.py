@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import random
 import time
 import weakref
@@ -79,15 +78,6 @@ def tries(timeout: float, at_once: int = 1) -> Iterator[None]:
     while not patience.is_over(timeout):
         time.sleep(random.uniform(0.1, 1) * _LONGEST_BACK_OFF)
         yield
-
-
-def file_identity(file: str | int) -> tuple[int, int] | None:
-    """None if there is no such file. No other gets the same while this one is open."""
-    try:
-        status = os.stat(file)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
 
 
 def afresh(error: E) -> E:

@@ -22,7 +22,7 @@ from .._runtime.log import log
 from .._runtime.runtime import Runtime
 from .base import BlobChange, Blocked, Capabilities, FastPath, Occupancy, Outage, Settings
 from .memory import warn_of_shortage
-from .shared import SharedStore, file_identity
+from .shared import SharedStore
 from .shm_files import BlobFolder, draft_of, open_private, publish
 from .url import DEFAULT_TIMEOUT, StoreUrl, read_timeout, shown
 
@@ -70,12 +70,12 @@ class ShmStore(SharedStore):
             raise StoreError(f"cannot open {self.label}: {_explain(error)}") from None
 
     def _attach(self, descriptor: int, wanted_size: int | None) -> None:
-        grows, size, seed, anchor = _read_header(descriptor, self._path)
+        self._header = _read_header(descriptor, self._path)
+        grows, size, seed, anchor = self._header
         cure = f"call remove_store() on it, and open it with a ?size= above its {size:,} bytes"
         cure += f", or enlarge {FOLDER} if that is full (docker --shm-size)" if grows else ", or with none"
         warn = partial(warn_of_shortage, self.label, cure)
         self._table = extension.shm_table(descriptor, grows, size, seed, anchor, False, warn)
-        self._identity = file_identity(descriptor)
         self.change_mark = memoryview(self._table).cast("q")
         if wanted_size not in (None, size):
             log().warning("%s keeps its size of %d bytes until remove_store() is called on it", self.label, size)
@@ -109,7 +109,12 @@ class ShmStore(SharedStore):
         return None if self.is_replaced() else Occupancy(*self._table.occupancy())
 
     def is_replaced(self) -> bool:
-        return file_identity(self._path) != self._identity
+        """It goes by the header, whose seed is random. A truncated file keeps its inode, and using it is a SIGBUS."""
+        try:
+            with open(open_private(self._path), "rb", buffering=0) as file:
+                return _read_header(file.fileno(), self._path) != self._header
+        except (OSError, StoreError):
+            return True
 
 
 def remove(name: str) -> bool:

@@ -25,7 +25,7 @@ from .._runtime.patience import Patience
 from . import sqlite_cells
 from .base import BlobChange, Busy, Capabilities, Outage, Settings
 from .batches import BatchingStore
-from .shared import file_identity, tries
+from .shared import tries
 from .shm_files import make_private_folder
 from .url import DEFAULT_TIMEOUT, StoreUrl, read_timeout
 
@@ -75,7 +75,7 @@ class SqliteStore(BatchingStore):
             self._retry(self._connect, _SET_UP_TIMEOUT)
         except Outage as problem:
             raise StoreError(f"cannot open {self.label}: {problem}") from None
-        self._identity = file_identity(path)
+        self._identity = _identity(path)
 
     def close(self) -> None:
         with self._lock:
@@ -87,7 +87,7 @@ class SqliteStore(BatchingStore):
     before_fork = __del__ = close
 
     def is_replaced(self) -> bool:
-        return file_identity(self._path) != self._identity
+        return _identity(self._path) != self._identity
 
     def _visit(self, commands: Sequence[Command]) -> Sequence[Results]:
         operations = {command.operation for command in commands}
@@ -202,6 +202,14 @@ class SqliteStore(BatchingStore):
         if tables and version != _VERSION:
             raise StoreError(f"{self._path} has format version {version}, and this tidegate knows only {_VERSION}")
         return not tables
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 class PortableShmStore(SqliteStore):

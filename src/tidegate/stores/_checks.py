@@ -144,7 +144,7 @@ class _Checks:
                 return sum(map(bool, decisions))
 
         with ThreadPoolExecutor(_WORKERS) as threads, self._limiter(limits) as limiter:
-            _expect(sum(threads.map(asyncio.run, map(work, range(_WORKERS)))), 100, "the number admitted")
+            _expect(sum(threads.map(lambda n: asyncio.run(work(n)), range(_WORKERS))), 100, "the number admitted")
             _expect({status.used for status in limiter.peek().limits.values()}, {100}, "the usage of each limit")
 
     def several_values_come_in_the_order_of_their_keys(self) -> None:
