@@ -229,3 +229,11 @@ def test_hidden_thinking_is_charged_by_the_time_before_the_first_text(clock, cal
         "/", json=CALL | call
     )
     assert used(limiter) == charged
+
+
+def test_a_model_that_writes_at_once_had_no_time_to_think(clock):
+    body = "".join(events(*[{"choices": [{"delta": {"content": "word"}}]}] * 40))
+    limiter, headers = Limiter({"output_tokens": "9000000/day"}, clock=clock), {"content-type": "text/event-stream"}
+    client = connect(lambda request: httpx2.Response(200, headers=headers, content=body), limiter)
+    client.post("/", json=CALL | {"model": "gpt-5"})
+    assert used(limiter) == 40

@@ -240,10 +240,12 @@ class ModelCall(PacedRequest):
             return None
         # What the model did unseen is judged by the time that it had for it.
         silence = self.gate.now() - self._sent if reader.silence is None else reader.silence
-        unseen = round(max(self.gate.recent_output, silence * providers.TOKENS_A_SECOND))
-        seen = usage or self._expected._replace(output_tokens=0)
-        most = max(self._cap or self.gate.output_ceiling, seen.output_tokens)
-        return seen._replace(output_tokens=min(seen.output_tokens + unseen, most))
+        seen = usage.output_tokens if usage else 0
+        most = self._cap or self.gate.output_ceiling
+        written = min(seen + round(silence * providers.TOKENS_A_SECOND), max(seen, most))
+        if usage:
+            return usage._replace(output_tokens=written)
+        return self._expected._replace(output_tokens=max(written, self._expected.output_tokens))
 
 
 @functools.lru_cache(256)
