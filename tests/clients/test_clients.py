@@ -213,6 +213,20 @@ def test_the_limiter_may_be_a_function_of_the_request(post, limiter, site, clock
     assert (clock.now, caplog.text) == (1, "")
 
 
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_new_limiter_for_each_request_is_warned_of_unless_they_are_kept(caplog, is_kept):
+    def choose(request):
+        limiter = Limiter("1/s")
+        kept.extend([limiter] * is_kept)
+        return limiter
+
+    kept, server = [], httpx.MockTransport(lambda request: httpx.Response(200))
+    with httpx.Client(transport=for_httpx.Transport(choose, transport=server)) as client:
+        for _ in range(50):
+            client.get("http://server")
+    assert caplog.text.count("each request is getting a new limiter") == (not is_kept)
+
+
 @pytest.mark.parametrize("post", [with_httpx, with_async_httpx, with_httpx2, with_async_httpx2])
 def test_the_environments_proxy_is_used(post, limiter, site, monkeypatch):
     for name in ("no_proxy", "NO_PROXY", "http_proxy"):

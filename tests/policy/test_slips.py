@@ -45,12 +45,7 @@ def check(path, capsys):
         (RULE + 'headers = { X-A = "${SECRET}" }', "its digest"),
         (PLANS + 'keys.pro = "${SECRET}"; ' + RULE, "its digest"),
         (PLANS + 'keys.pro = ["a", ""]; ' + RULE, "take it out"),
-        (RULE + "cost = 0", '"unlimited"'),
         (RULE + "count_statuses = []", "leave the field out"),
-        ('exempt_paths = "/*"; ' + RULE, "narrow the exemption"),
-        ('exempt_paths = ["/a/*", "/u/{id}"]; ' + RULE + 'path = ["/a/b/*", "/u/7"]', "narrow the exemption"),
-        ('exempt = "10.0.0.0/8"; ' + RULE + 'addresses = "10.1.0.0/16"', "narrow the exemption"),
-        ('exempt = ["0.0.0.0/0", "::/0"]; ' + RULE, "narrow the exemption"),
     ],
 )
 def test_what_can_limit_nothing_is_an_error_with_the_cure(check, text, cure):
@@ -70,14 +65,12 @@ def test_odd_paths_that_are_real_are_limited(load, written, sent):
 @pytest.mark.parametrize(
     "text",
     [
-        'exempt_paths = "/a/{id}"; ' + RULE + 'path = "/a/*"',
-        'exempt_paths = "/a"; ' + RULE + 'path = ["/a", "/b"]',
-        'exempt_paths = "/*"; ' + RULE + "shadow = true",
-        'exempt = "10.1.0.0/16"; ' + RULE + 'addresses = "10.0.0.0/8"',
-        RULE + 'cost = 0; costs = { "/a" = 1 }',
+        'exempt_paths = "/*"; ' + RULE,
+        'exempt = "10.0.0.0/8"; ' + RULE + 'addresses = "10.1.0.0/16"',
+        RULE + "cost = 0",
     ],
 )
-def test_a_rule_that_can_limit_something_passes(check, text):
+def test_a_rule_may_be_turned_off_on_purpose(check, text):
     assert check(text)[0] == 0
 
 

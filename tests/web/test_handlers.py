@@ -21,6 +21,7 @@ from starlette.endpoints import HTTPEndpoint
 
 from tidegate import Concurrent, Limiter, Policy, RateLimited, web
 from tidegate._limiter.newness import NewLimiters
+from tidegate._runtime.log import WarnOnce
 from tidegate.web import asgi, enforce, enforce_async, exempt, key_for, wsgi
 from tidegate.web import flask as for_flask
 from tidegate.web.fastapi import RateLimit, install
@@ -290,6 +291,14 @@ def test_a_path_with_dots_goes_free_only_if_it_does_both_ways(is_free, path, sec
     else:
         for_flask.install(app, limiter, exempt=is_free)
     assert statuses(app.test_client().get(path) for _ in range(2)) == [200, second]
+
+
+def test_a_limiter_nested_with_its_variant_under_one_key_is_reported(caplog, monkeypatch):
+    monkeypatch.setattr("tidegate._limiter.admission._warn_of_variant", WarnOnce())
+    base = Limiter("9/hour")
+    get = nested(base, RateLimit(base.with_limits("8/hour")))
+    get(), get()
+    assert ["charged twice" in record.message for record in caplog.records] == [True]
 
 
 def test_where_the_status_cannot_be_known_the_charge_stays():

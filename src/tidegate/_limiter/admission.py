@@ -24,7 +24,7 @@ from .._core.messages import HIT, PEEK, SETTLE, Call
 from .._core.numbers import NEVER, SECOND, Timeout
 from .._runtime import fork
 from .._runtime.background import Chore
-from .._runtime.log import log
+from .._runtime.log import WarnOnce, log
 from .._runtime.loops import current_caller
 from .._runtime.runtime import ASYNC, BLOCKING, Runtime, run_sync
 from .acquisition import Acquisition
@@ -37,6 +37,7 @@ _RENEWALS_PER_LEASE = 3
 _LONGEST_PAUSE = 1  # Seconds, so that the renewing thread ends soon after the last lease does.
 
 _lock = fork.lock()
+_warn_of_variant = WarnOnce()
 
 
 class Terms(NamedTuple):
@@ -149,8 +150,14 @@ class Admission:
     def _first_of_budget(self, charge: Charge) -> Charge | None:
         """An earlier charge to the same limiter and key. Only the first that a handler makes may share an adapter's."""
         for earlier in self.shadows if charge.terms.shadow else [each for each in self.charges if each.is_admitted]:
-            is_taken = charge.terms.by_handler and any(each.terms.by_handler for each in (earlier, *earlier.joined))
-            if earlier.backend is charge.backend and earlier.key == charge.key and not is_taken:
+            if earlier.backend.family is not charge.backend.family or earlier.key != charge.key:
+                continue
+            if earlier.backend is not charge.backend:
+                _warn_of_variant(
+                    "a request is charged twice under one key, by a limiter and by its with_limits(); "
+                    "give the outer adapter another key, or a limiter with another name"
+                )
+            elif not (charge.terms.by_handler and any(each.terms.by_handler for each in (earlier, *earlier.joined))):
                 return earlier
         return None
 

@@ -9,7 +9,6 @@ import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any, get_args
 
@@ -21,7 +20,7 @@ from .._http.addresses import Clients
 from .._http.headers import Style, check_style
 from .._http.keys import KeySpec, StoredKey, digest, without_scheme
 from .._http.matching import Match
-from .._http.paths import EVERY_PATH, ONE, REST, PathTree, Pattern, literal_depth
+from .._http.paths import PathTree, literal_depth
 from .._http.rules import CostSpec, NamedLimits, Override, Plans, Rule, RuleBook, ShedRule
 from .._limiter.bans import read_ban_times
 from .._limiter.outages import OnError
@@ -38,7 +37,6 @@ _FIELDS = (
     " track plans rule override shed"
 )
 _RULE_FIELDS = "name path methods host headers addresses key limit plans cost costs count_statuses ban shadow priority"
-_EVERY_ADDRESS = fields.ranges(["0.0.0.0/0", "::/0"]).networks
 _ALGORITHMS: dict[str, Any] = {**ALGORITHMS, "leaky-bucket": LeakyBucket, "concurrent": Concurrent}
 
 
@@ -82,8 +80,8 @@ class Document:
         )
         self.book = _with_overrides(replace(book, shed=shed), self.overrides)
         for rule in rules.values():
-            with at(f"rule {rule.name!r}"):
-                _check_effect(rule, self.book, paths)
+            if rule.priority is not None and not shed:
+                raise ValueError(f"rule {rule.name!r}: priority: it has no effect without a [shed] table")
         self.prefetch = table.get("prefetch", self._read_prefetch, 0)
         self.track = table.of("track", bool, False)
         with at("store"):
@@ -200,8 +198,6 @@ def _rule(table: Table, plans: Plans | None) -> Rule:
     )
     with at("cost"):
         _check_cost(cost, limits[""])
-        if cost.fixed == 0 and not any(table.of("costs", dict, {}).values()):
-            raise ValueError('at 0 the rule would refuse nothing; to turn it off, write limit = "unlimited"')
     statuses = table.get("count_statuses", fields.statuses, None)
     return Rule(
         name,
@@ -214,27 +210,6 @@ def _rule(table: Table, plans: Plans | None) -> Rule:
         shadow=table.of("shadow", bool, False),
         priority=priority,
     )
-
-
-def _check_effect(rule: Rule, book: RuleBook, exempt_paths: Sequence[Pattern]) -> None:
-    if rule.priority is not None and not book.shed:
-        raise ValueError("priority: it has no effect without a [shed] table")
-    if rule.shadow or not any(rule.limits.values()):
-        return
-    cure = "so it would limit nothing; narrow the exemption, or make it a shadow rule"
-    if all(any(_covers(each, path) for each in exempt_paths) for path in rule.match.paths or [EVERY_PATH]):
-        raise ValueError(f"exempt_paths covers all its paths, {cure}")
-    if all(why_not(book, None, each) for each in rule.match.addresses or _EVERY_ADDRESS):
-        raise ValueError(f"exempt covers all its addresses, {cure}")
-
-
-def _covers(outer: Pattern, inner: Pattern) -> bool:
-    for ours, theirs in zip_longest(outer, inner):
-        if ours == REST:
-            return True
-        if theirs in (None, REST) or ours not in (ONE, theirs):
-            return False
-    return True
 
 
 def _limits(rule: str, value: Any) -> NamedLimits:

@@ -21,6 +21,7 @@ from .._limiter import blocking
 from .._limiter.admission import Admission, Charge
 from .._limiter.backend import backend_of
 from .._limiter.limiter import Limiter
+from .._limiter.newness import NewLimiters
 from .._runtime.log import log
 from .._runtime.runtime import Runtime
 from ._gate import Flight, ServerGate, gate_for, lock
@@ -106,6 +107,7 @@ class Pacer:
             whole(self.priority, "the priority", least=-MAX_COUNT)
         self.resend = whole(options.get("resend", 0), "resend", most=100)
         self.max_pause = duration(options.get("max_pause", 300), "max_pause") / SECOND
+        self.new_limiters = NewLimiters(may_be_kept=True)  # A crawler may keep one for each new host.
         self.keys = WeakKeyDictionary[ServerGate, Hashable]()  # Each gate used, as `status` calls it.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -136,6 +138,8 @@ class PacedRequest:
         if not isinstance(limiter := pacer.limiter_for(sender.request), Limiter):
             raise TypeError(f"the function must return a Limiter, not {type(limiter).__name__}")
         self.backend = backend_of(limiter)
+        if callable(pacer.limiter):
+            pacer.new_limiters.note(self.backend)
         self._priority = value_for(pacer.priority, sender.request)
         self._price()
 

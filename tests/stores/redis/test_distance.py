@@ -9,6 +9,8 @@ import pytest
 import redis
 
 from tidegate import Limiter, StoreError, open_store
+from tidegate._stores.redis.wire import first_of
+from tidegate.stores import Outage
 
 from tests.support import servers
 from tests.support.limiters import each_way
@@ -51,6 +53,18 @@ def test_a_distant_master_and_sentinel(server):
         Relay(sentinel.port, delay=0.15) as relay,
     ):
         becomes_exact(f"redis+sentinel://127.0.0.1:{servers.free_port()},127.0.0.1:{relay.port}/main", Limiter.hit)
+
+
+def test_a_silent_server_gets_long_only_after_the_others_have_been_asked():
+    def ask(server, timeout):
+        asked.append((server, timeout))
+        if (server, timeout) != ("distant", 2):
+            raise Outage("no answer")
+
+    asked, addresses = [], ["silent", "distant"]
+    first_of(addresses, 0.25, ask)
+    assert asked == [("silent", 0.25), ("distant", 0.25), ("silent", 2), ("distant", 2)]
+    assert addresses == ["distant", "silent"]
 
 
 def test_a_distant_cluster():

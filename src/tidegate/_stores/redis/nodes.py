@@ -103,18 +103,18 @@ class RedisNode(Pool[Wire]):
         self._info, self._info_at = new, now
 
     def _connect(self) -> Wire:
-        return first_of(self._servers, self._connect_to)
+        return first_of(self._servers, self.timeout, self._connect_to)
 
-    def _connect_to(self, server: Endpoint) -> Wire:
+    def _connect_to(self, server: Endpoint, timeout: float) -> Wire:
         """It waits for a reply, since a frozen server still accepts connections, and would run a charge on waking.
 
-        Each step may take the longest wait, and goes on when its caller has stopped waiting.
+        Each step may take the timeout, and goes on when its caller has stopped waiting.
         """
-        wire = connect(server, self.longest_wait)
+        wire = connect(server, timeout)
         if self._settings.mode:
-            query(wire, self.longest_wait, ("GET", f"{self._settings.prefix}:"))
+            query(wire, timeout, ("GET", f"{self._settings.prefix}:"))
         else:
-            self.shards.survey(wire, self.longest_wait)
+            self.shards.survey(wire, timeout)
         return wire
 
 
@@ -154,7 +154,7 @@ class MasterNode(RedisNode):
         with self._asking:
             address, self._is_followed = self._find_master(), True
         self._watcher.schedule(_ASK_EVERY)
-        return self._connect_to(self._settings.server.at(address))
+        return self._connect_to(self._settings.server.at(address), self.longest_wait)
 
     def _follow(self) -> float | None:
         with self._asking, suppress(Outage):  # With no sentinel to ask, the master is as good as it was.
@@ -168,7 +168,7 @@ class MasterNode(RedisNode):
             self._sentinel = None
             with suppress(Outage):
                 address = self._ask(wire, self._settings.timeout)
-        address = address or first_of(self._servers, self._connect_and_ask)
+        address = address or first_of(self._servers, self.timeout, self._connect_and_ask)
         before, self._address = self._address, address
         if before and before != address:
             self.retire()
@@ -176,8 +176,7 @@ class MasterNode(RedisNode):
             log().warning("the master of %s has moved from %r to %r", self.health.label, at(before), at(address))
         return address
 
-    def _connect_and_ask(self, sentinel: Endpoint) -> Address:
-        timeout = self.longest_wait
+    def _connect_and_ask(self, sentinel: Endpoint, timeout: float) -> Address:
         try:
             return self._ask(connect(sentinel, timeout), timeout)
         except Rejected as refusal:
@@ -227,10 +226,9 @@ class Cluster:
     def _refresh(self) -> None:
         healthy = [self._settings.server.at(at) for at, node in list(self.nodes.items()) if not node.health.problem]
         with suppress(Outage):
-            first_of([*healthy, *self._settings.seeds], self._learn_from)
+            first_of([*healthy, *self._settings.seeds], self._settings.timeout, self._learn_from)
 
-    def _learn_from(self, server: Endpoint) -> None:
-        timeout = self._entry.longest_wait
+    def _learn_from(self, server: Endpoint, timeout: float) -> None:
         for first, last, (host, port, *_), *_ in _answer_to(connect(server, timeout), timeout, "CLUSTER", "SLOTS"):
             owner = self.node((host or b"").decode(), port, server.address[0])
             self.owners[first : last + 1] = [owner] * (last + 1 - first)

@@ -9,6 +9,7 @@ import ssl
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
 from typing import Any, TypeVar
 
 import hiredis
@@ -18,6 +19,7 @@ from redis.exceptions import ClusterDownError, TryAgainError
 from ..._runtime import fork
 from ..base import Outage, ReplyLost
 from ..pool import NO_ANSWER, Pooled, poller
+from ..shared import LONGEST_WAIT
 from .settings import Endpoint
 
 _TEMPORARY_CODES = {"BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "OOM", "TRYAGAIN"}
@@ -194,11 +196,15 @@ def query(wire: Wire, timeout: float, *commands: Any) -> list[Any]:
         raise Outage(*lost.args) from None
 
 
-def first_of(servers: list[Endpoint], action: Callable[[Endpoint], T]) -> T:
-    """The result from the first server that gives one. It is asked first next time."""
-    for server in servers[:]:
+def first_of(servers: list[Endpoint], timeout: float, action: Callable[[Endpoint, float], T]) -> T:
+    """The result from the first server that gives one. It is asked first next time.
+
+    The action is given a timeout. A slow server gets the longest only after the others have had their turn.
+    """
+    longest = max(timeout, LONGEST_WAIT)
+    for allowed, server in product([timeout, longest] if len(servers) > 1 else [longest], servers):
         try:
-            result = action(server)
+            result = action(server, allowed)
         except Outage as outage:
             problem = copy.copy(outage)  # With no traceback, which would lead back to this frame.
         else:
