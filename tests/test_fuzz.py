@@ -89,7 +89,7 @@ def test_store_urls():
     seeds = ["shm://a?size=32MB", "sqlite:///a.db?timeout=1", "memory://?max_keys=5", "redis://u:p@[::1]:1/2?prefix=a"]
     seeds += ["rediss+sentinel://a:1,b/main/0?sentinel_password=x", "redis+unix:///a.sock?db=1"]
     seeds += ["postgresql://u:p@a:1,[::1]:2/db?sslmode=require&table=s.t&max_connections=2", "redis://a?sharded=true"]
-    assert all(map(callable, accepted(lambda url: read_settings(url, {}).open, mutants(seeds, 3000))))
+    assert all(map(callable, accepted(lambda url: read_settings(url, {}).kind, mutants(seeds, 3000))))
 
 
 def use(rules):
