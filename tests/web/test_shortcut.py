@@ -1,4 +1,4 @@
-"""A plain ASGI request takes a shortcut, which must give the answers of the general path."""
+"""A plain request takes a shortcut, which must give the answers of the general path."""
 
 import asyncio
 import random
@@ -6,9 +6,9 @@ import random
 import pytest
 
 from tidegate import Concurrent, Limiter, Policy
-from tidegate._http.request_limiter import RequestLimiter
+from tidegate._http.rule_set import Shortcut
 from tidegate.testing import isolated
-from tidegate.web import decision_of
+from tidegate.web import decision_of, wsgi
 from tidegate.web.asgi import RateLimitMiddleware
 
 POLICY = """
@@ -41,6 +41,11 @@ def with_two_limits_and_a_cost(app, tmp_path):
     return RateLimitMiddleware(app, limiter, cost=2, key=("ip", "path"), ban="15s"), limiter
 
 
+def behind_a_proxy(app, tmp_path):
+    limiter = Limiter("6/minute", name="site")
+    return RateLimitMiddleware(app, limiter, trusted_proxies="10.0.0.1"), limiter
+
+
 def with_policy(app, tmp_path):
     (tmp_path / "policy.toml").write_text(POLICY)
     policy = Policy.load(tmp_path / "policy.toml")
@@ -59,7 +64,7 @@ async def transcript(make, tmp_path, clock):
     async def respond(scope, receive, send):
         headers = [(b"X-RateLimit-Limit", b"77")] if scope["path"] == "/own-header" else []
         if scope["path"] == "/asks":
-            said.append(decision_of(scope).remaining)
+            said.append(decision_of(scope))
         if scope["path"] == "/raises":
             async with own.hold(timeout=0):
                 pass
@@ -80,29 +85,56 @@ async def transcript(make, tmp_path, clock):
         clock.advance(chance.choice([0, 0, 1, 5]))
         if step == 200 and isinstance(source, Limiter):
             source.block("192.0.2.1", 30)
-        method, path, peer = chance.choice(["GET", "POST"]), chance.choice(PATHS), f"192.0.2.{chance.randint(1, 2)}"
-        await app({"type": "http", "method": method, "path": path, "headers": [], "client": (peer, 1)}, None, send)
+        method, path = chance.choice(["GET", "POST", "OPTIONS"]), chance.choice(PATHS)
+        peer = chance.choice(["192.0.2.1", "192.0.2.2", "10.0.0.1"])
+        headers = [(b"origin", b"o"), (b"access-control-request-method", b"GET")] * chance.randint(0, 1)
+        if make is behind_a_proxy and chance.randint(0, 1):
+            headers.append((b"x-forwarded-for", b"192.0.2.2"))
+        await app({"type": "http", "method": method, "path": path, "headers": headers, "client": (peer, 1)}, None, send)
     return said
 
 
-@pytest.mark.parametrize("make", [with_limiter, with_two_limits_and_a_cost, with_policy, with_observer])
-def test_the_shortcut_changes_no_answer(make, tmp_path, monkeypatch):
-    pass_at_once, passed = RequestLimiter.pass_at_once, []
+async def wsgi_transcript(options, clock):
+    def respond(environ, start_response):
+        start_response("200 OK", [("X-RateLimit-Limit", "77")] if environ["PATH_INFO"] == "/own-header" else [])
+        return [b"%d" % decision_of(environ).remaining] if environ["PATH_INFO"] == "/asks" else []
+
+    def route(environ, start_response):
+        return (inner if environ["PATH_INFO"] == "/inner" else respond)(environ, start_response)
+
+    said, chance, inner = [], random.Random(1), wsgi.RateLimitMiddleware(respond, "2/minute", headers="draft-11")
+    app = wsgi.RateLimitMiddleware(route, "6/minute", **options)
+    for _ in range(400):
+        clock.advance(chance.choice([0, 0, 1, 5]))
+        environ = {"PATH_INFO": chance.choice(PATHS), "REMOTE_ADDR": chance.choice(["192.0.2.1", "10.0.0.1", ""])}
+        environ |= {"HTTP_X_FORWARDED_FOR": "192.0.2.1"} if options and chance.randint(0, 1) else {}
+        said.append(app(environ, lambda status, headers: said.append({"status": int(status[:3]), "headers": headers})))
+    return said
+
+
+def check_same_answers(make_transcript, monkeypatch):
+    take, passed = Shortcut.take, []
 
     def noting(*arguments):
-        passed.append(pass_at_once(*arguments))
+        passed.append(take(*arguments))
         return passed[-1]
 
-    def never(limiter, request, exchange, *group):
-        exchange.is_fresh = False
-        return pass_at_once(limiter, request, exchange, *group)
-
-    def run(shortcut):
-        monkeypatch.setattr(RequestLimiter, "pass_at_once", shortcut)
+    def run(replacement):
+        monkeypatch.setattr(Shortcut, "take", replacement)
         with isolated() as clock:
-            return asyncio.run(transcript(make, tmp_path, clock))
+            return asyncio.run(make_transcript(clock))
 
-    general = run(never)
+    general = run(lambda *_: None)
     assert run(noting) == general
     assert sum(map(bool, passed)) > 50
-    assert {message.get("status") for message in general if isinstance(message, dict)} == {200, 429, None}
+    assert {message.get("status") for message in general if isinstance(message, dict)} >= {200, 429}
+
+
+@pytest.mark.parametrize("make", [with_limiter, with_two_limits_and_a_cost, behind_a_proxy, with_policy, with_observer])
+def test_the_shortcut_changes_no_answer(make, tmp_path, monkeypatch):
+    check_same_answers(lambda clock: transcript(make, tmp_path, clock), monkeypatch)
+
+
+@pytest.mark.parametrize("options", [{}, {"trusted_proxies": "private"}])
+def test_nor_under_wsgi(options, monkeypatch):
+    check_same_answers(lambda clock: wsgi_transcript(options, clock), monkeypatch)

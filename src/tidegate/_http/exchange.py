@@ -12,7 +12,6 @@ from typing import Any
 
 from .._core.decision import Decision, x_ratelimit_adder
 from .._core.errors import RateLimited, StoreError
-from .._core.keys import Key
 from .._core.messages import PEEK
 from .._limiter.admission import RENEWER, Admission, Charge
 from .._limiter.backend import Backend, backend_of
@@ -21,7 +20,7 @@ from .._runtime.runtime import ASYNC, BLOCKING, Runtime, run_sync
 from .._shedding.shedder import HeldPlace
 from .addresses import Clients
 from .headers import Headers, Raised, Refusal, RequestRefused, as_text, binding, limit_headers, refuse, retry_header
-from .rule_set import Shortcut
+from .rule_set import Passed
 
 KEY = "tidegate.exchange"  # In a scope or an environ.
 SERVER_ERROR = 500
@@ -33,19 +32,24 @@ class Exchange(Admission):
     custom_refusal: Callable[[Decision], tuple[str, bytes | str]] | None = None  # The innermost `refusal` option.
     has_responded = False  # Once the response has its headers, it is too late for a refusal.
     is_fresh = True  # Whether nothing has been charged yet, so that a shortcut may be taken.
-    passed: tuple[Decision, Shortcut, Backend, Key, object] | None = None  # If one was: with it, the key and the group.
+    passed: Passed | None = None  # If one was. Until `unfold`, it stands for the charge, `clients` and `style`.
     places: tuple[HeldPlace, ...] = ()  # Those that load shedders have given it.
     _charges: tuple[Charge, ...] = ()
     _ended_by: tuple[Raised, ...] = ()  # A handler's `RateLimited`.
 
-    @property
-    def charges(self) -> tuple[Charge, ...]:
-        """That of a shortcut is made only if an adapter or a handler asks for it."""
+    def unfold(self) -> None:
+        """Most requests that take a shortcut need only its headers, so the rest is worked out at need."""
         if self.passed:
-            (decision, shortcut, backend, key, group), self.passed = self.passed, None
+            decision, shortcut, backend, key, group = self.passed
             charge = Charge(backend, *shortcut.arguments(key), shortcut.terms)
             charge.decision, charge.group = decision, group
-            self._charges = (charge,)
+            self.charges, self.is_fresh = (charge,), False
+            self.clients = self.clients or shortcut.clients
+            self.style = "x-ratelimit"
+
+    @property
+    def charges(self) -> tuple[Charge, ...]:
+        self.unfold()
         return self._charges
 
     @charges.setter
@@ -79,6 +83,7 @@ class Exchange(Admission):
 
     def for_message(self) -> Exchange:
         """One for a message on this connection, whose own would otherwise grow with each."""
+        self.unfold()
         inner = Exchange()
         inner.outer, inner.clients, inner.is_fresh = self, self.clients, False
         return inner
@@ -91,12 +96,14 @@ class Exchange(Admission):
         """For one that a handler has let through, whether from `enforce` or from a limiter of its own."""
         if isinstance(error, RequestRefused):
             return error.refusal
+        self.unfold()
         self._ended_by = (Raised(error.decision),)
         self.style = self.style or "x-ratelimit"
         return refuse(error.decision, self.custom_refusal(error.decision) if self.custom_refusal else None)
 
     def headers(self) -> Headers:
-        return limit_headers(self.style, self._shown())
+        shown = self._shown()
+        return limit_headers(self.style, shown)
 
     def _shown(self) -> Sequence[Charge | Raised]:
         return (*self.charges, *self._ended_by)
@@ -104,7 +111,7 @@ class Exchange(Admission):
     def with_headers(self, own: Iterable[Any], is_text: bool = False) -> list[Any]:
         """As the response begins: its own headers, and those of ours that it has not set."""
         self.has_responded = True
-        if self.passed and not self._ended_by:
+        if self.passed:
             return x_ratelimit_adder(self.passed[0])(own, is_text)
         ours, shown = self.headers(), self._shown()
         if shown and not shown[-1].decision:  # The application may have made the refusal.

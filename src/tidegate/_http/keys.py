@@ -68,7 +68,7 @@ class KeyPart(NamedTuple):
         return str(storable(_PLAIN_FORMS.get(self.kind, str)(value)))
 
 
-USER = KeyPart("user")
+ADDRESS, USER = KeyPart("ip"), KeyPart("user")
 
 
 class KeySpec:

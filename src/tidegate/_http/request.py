@@ -8,7 +8,7 @@ import re
 from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from http.cookies import SimpleCookie
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import parse_qsl, unquote
 from uuid import UUID
 
@@ -17,6 +17,8 @@ from .._runtime.runtime import ASYNC, BLOCKING, Runtime
 from . import backlog
 from .addresses import Client, Clients
 from .paths import PathReading, barest, normal, readings, segments, target_readings
+
+RouteId: TypeAlias = tuple[Any, ...]
 
 _ID_FIELDS = ("id", "pk", "sub", "user_id", "username", "identity")
 
@@ -173,7 +175,7 @@ class BaseRequest(Request):
         """The path and the mount. Requests that have the same have the same `path_readings`."""
         return self.raw_path(), self.mount()
 
-    def route_id(self) -> tuple[Any, ...]:
+    def route_id(self) -> RouteId:
         """Requests that have the same meet the same rules, as far as those go by method and path."""
         return self.method, *self.place()
 

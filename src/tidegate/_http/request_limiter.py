@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict
 from .._core.arguments import for_decision
 from .._core.decision import CHARGING, Decision, PythonDecision
 from .._core.limits import Limits
-from .._core.messages import HIT, Call, Result
+from .._core.messages import Call, Result
 from .._core.numbers import check_function, quote
 from .._limiter import workers
 from .._limiter.admission import Charge
@@ -72,18 +72,19 @@ class RequestLimiter:
         self._roles = {id(value): name for name, value in options.items()}
         self._roles |= {id(self._exempt): "exempt", id(source): "the limiter's chooser"}
         if isinstance(source, RuleSource):
-            self._fixed_rules, self.rules = None, source.rules_with(options)
+            self.rules = source.rules_with(options)
         else:
             read: Any = _book_for_shedder if isinstance(source, LoadShedder) else _book_from_keywords
             if misfits := options.keys() & (_FOR_LIMITERS if isinstance(source, LoadShedder) else _FOR_SHEDDERS):
                 raise TypeError(f"{min(misfits)} is no option for {quote(source)}; give it to an adapter of its own")
             rules = RuleSet(read(source, **options), by_handler=by_handler)
-            self._fixed_rules, self.rules = rules, lambda: rules
+            self.rules = lambda: rules
         self._functions = list(filter(None, [self._exempt, *self.rules().functions]))
         self.has_functions = bool(self._functions)
         self.rules().share_among_workers()
         self._has_charged = False
-        self._is_plain = False  # Whether it has charged a request, and has no option that rules a shortcut out.
+        self.own_shortcut = self.rules().own_shortcut
+        self.is_plain = False  # Whether it has charged a request, and has no option that rules a shortcut out.
         self.is_idle = source is NO_RULES
 
     def check_blocking(self) -> None:
@@ -97,27 +98,21 @@ class RequestLimiter:
 
     def pass_at_once(self, request: BaseRequest, exchange: Exchange, group: object = None) -> bool:
         """All of `check`, for a plain request that is admitted. If it is false, nothing has been charged."""
-        rules = self._fixed_rules or self.rules()
+        if exchange.passed:
+            exchange.unfold()
+        rules = self.rules()
         if not (exchange.clients and rules.clients.is_default):  # Otherwise an outer adapter knows of the proxies.
             exchange.clients = rules.clients
         request.clients = exchange.clients
         request.exchange = exchange
         exchange.style = style = exchange.style or rules.style
-        if not (self._is_plain and exchange.is_fresh and self.is_enabled and style == "x-ratelimit"):
+        if not (self.is_plain and exchange.is_fresh and self.is_enabled and style == "x-ratelimit"):
             return self.is_idle
         exchange.is_fresh = False
-        shortcut = rules.own_shortcut or rules.shortcut_for(request)
-        if not shortcut or request.method == "OPTIONS":
-            return False
-        backend = backend_of(shortcut.limiter)
-        if not (path := backend.direct_path):
-            return False
-        key = shortcut.read_key(request)
-        decision = shortcut.hit_and_report(backend, key) if backend.reports else path.decide(HIT, key, shortcut.cost)
-        if not decision:
-            return False
-        exchange.passed = decision, shortcut, backend, key, group
-        return True
+        shortcut = self.own_shortcut or rules.shortcut_for(request.route_id(), request)
+        if shortcut and request.method != "OPTIONS":
+            exchange.passed = shortcut.take(shortcut.read_key(request), group)
+        return exchange.passed is not None
 
     async def check(
         self,
@@ -158,7 +153,7 @@ class RequestLimiter:
         charges = rules.charges(request)
         if not self._has_charged and charges:
             self._has_charged = workers.is_serving = True
-            self._is_plain = not (self._functions or self._refusal)
+            self.is_plain = not (self._functions or self._refusal)
             _check_workers(charges[0], request)
         if group:
             for charge in charges:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._core.decision import Decision
 from .._core.keys import canonical
@@ -21,11 +21,11 @@ from .._limiter.limiter import Limiter, share_among_workers
 from .._limiter.newness import NewLimiters
 from .._shedding.shedder import HeldPlace, LoadShedder
 from .._stores import Capabilities
-from .addresses import Recent
-from .keys import Reader, StoredKey
+from .addresses import Clients, Recent
+from .keys import ADDRESS, Reader, StoredKey
 from .matching import Index
 from .paths import EVERY_PATH, PathTree, segments
-from .request import BaseRequest
+from .request import BaseRequest, RouteId
 from .rules import NamedLimits, Override, Rule, RuleBook, visit_of
 
 WHOLE_POLICY = "*"  # In place of a rule's name, for a ban that is under none.
@@ -78,23 +78,28 @@ class Shortcut:
     terms: Terms
     read_key: Reader
     cost: Any
-    limit_names: Sequence[str] = ()  # If there are any, the general path gives the key and the cost by these.
+    limit_names: Sequence[str]  # If there are any, the general path gives the key and the cost by these.
+    clients: Clients
+    is_by_address: bool  # Whether that is all of the key.
 
     def arguments(self, key: Any) -> tuple[Any, Any]:
         """The key and the cost, as the general path gives them."""
         names = self.limit_names
         return (dict.fromkeys(names, key), dict.fromkeys(names, self.cost)) if names else (key, self.cost)
 
-    def hit_and_report(self, backend: Backend, key: Any) -> Decision | None:
-        """A refusal is decided again by the general path, and so is left for that to report."""
-        start = perf_counter()
-        decision = backend.direct_path and backend.direct_path.decide(HIT, key, self.cost)
-        if not decision:
-            return None
-        latency = perf_counter() - start
-        key, cost = self.arguments(key)
-        backend.report(decision, key, cost, latency)
-        return decision
+    def take(self, key: Any, group: object = None) -> Passed | None:
+        """With None nothing has been charged. A refusal is left for the general path to decide again, and report."""
+        backend = backend_of(self.limiter)
+        if path := backend.fast_path:
+            decision = path.decide(HIT, key, self.cost)
+        elif path := backend.direct_path:
+            start = perf_counter()
+            if decision := path.decide(HIT, key, self.cost):
+                backend.report(decision, *self.arguments(key), perf_counter() - start)
+        return (decision, self, backend, key, group) if path and decision else None
+
+
+Passed: TypeAlias = tuple[Decision, Shortcut, Backend, Any, object]  # The last two are the key and the group.
 
 
 class RuleSet:
@@ -125,10 +130,10 @@ class RuleSet:
             self.functions = [*shed.key.functions, *filter(callable, (shed.priority, shed.weight))]
         self._has_priorities = any(rule.priority is not None for rule in book.rules)
         self._goes_by_route = bool(limiters) and book.goes_by_route()
-        self._shortcuts: Recent[tuple[Any, ...], Shortcut | None] = Recent(4096)  # By `route_id`.
+        self._shortcuts: Recent[RouteId, Shortcut | None] = Recent(4096)
         self.own_shortcut: Shortcut | None = None
         if own and isinstance(own.limiter, Limiter) and not self.functions:
-            self.own_shortcut = _shortcut([own], [own.cost.fixed], _Group(own.limiter, self._terms, {}))
+            self.own_shortcut = self._shortcut([own], [own.cost.fixed], _Group(own.limiter, self._terms, {}))
 
     def share_among_workers(self) -> None:
         if limiter := self.whole_policy or (self._own and not self.chooser and self._own.limiter):
@@ -161,25 +166,48 @@ class RuleSet:
         self._new_limiters.note(backend_of(limiter))
         return backend_of(limiter)
 
-    def shortcut_for(self, request: BaseRequest) -> Shortcut | None:
-        """Under a policy: one that holds for every request with its method and path, unless the client is banned."""
-        if not self._goes_by_route:
-            return None
-        route = request.route_id()
+    def shortcut_for(self, route: RouteId, request: BaseRequest | None) -> Shortcut | None:
+        """Under a policy: one that holds for every request to that route, unless the client is banned.
+
+        With no request, it gives one only if it needs none to tell.
+        """
         try:
             shortcut = self._shortcuts[route]
         except KeyError:
+            if not (request and self._goes_by_route):
+                return None
             shortcut = self._shortcuts.keep(route, self._new_shortcut(request), len(str(route)))
         if not shortcut or (backend := backend_of(shortcut.limiter)).is_remote:  # There the bans must be polled.
             return None
-        return None if backend.blocks.copy.keys and self.ban_on(request, backend.blocks) else shortcut
+        copy = backend.blocks.copy
+        if copy.keys and (copy.has_ranges or self._unlimited) and (not request or self.ban_on(request, backend.blocks)):
+            return None
+        return shortcut
 
     def _new_shortcut(self, request: BaseRequest) -> Shortcut | None:
         rules = tuple(self.book.rules[number] for number in self._index.matching(request))
         groups = self._groups(rules, "", ())
         if len(groups) != 1 or self._unlimited.intersection(rules) or self._exempts(request):
             return None
-        return _shortcut(rules, [rule.cost.read(request) for rule in rules], groups[0])
+        return self._shortcut(rules, [rule.cost.read(request) for rule in rules], groups[0])
+
+    def _shortcut(self, rules: Sequence[Rule], costs: Sequence[Any], group: _Group) -> Shortcut | None:
+        backend, (first, *others), (limiter, terms, places) = backend_of(group.limiter), rules, group
+        if terms.final_cost or terms.shadow or backend.has_leases or backend.has_leaky_bucket:
+            return None
+        if self.style != "x-ratelimit" or any(rule.cost.header for rule in rules):
+            return None
+        is_one_key = all(rule.key.parts == first.key.parts and not rule.key.has("param") for rule in others)
+        if is_one_key and costs.count(costs[0]) == len(costs):
+            is_by_address = first.key.parts == (ADDRESS,)
+            return Shortcut(limiter, terms, first.key.read, costs[0], tuple(places), self.clients, is_by_address)
+
+        def read_keys(request: BaseRequest) -> dict[str, Any]:
+            keys = [rule.key.read(request) for rule in rules]
+            return {name: keys[place] for name, place in places.items()}
+
+        named_costs = {name: costs[place] for name, place in places.items()}
+        return Shortcut(limiter, terms, read_keys, named_costs, (), self.clients, False)
 
     def claim_of(self, request: BaseRequest) -> Claim:
         book = self.book
@@ -287,23 +315,6 @@ class RuleSet:
     @functools.cached_property
     def _by_path(self) -> PathTree[Rule]:
         return PathTree((each, rule) for rule in self.book.rules for each in rule.match.paths or [EVERY_PATH])
-
-
-def _shortcut(rules: Sequence[Rule], costs: Sequence[Any], group: _Group) -> Shortcut | None:
-    backend, (first, *others), (limiter, terms, places) = backend_of(group.limiter), rules, group
-    if terms.final_cost or terms.shadow or backend.has_leases or backend.has_leaky_bucket:
-        return None
-    if any(rule.cost.header for rule in rules):
-        return None
-    is_one_key = all(rule.key.parts == first.key.parts and not rule.key.has("param") for rule in others)
-    if is_one_key and costs.count(costs[0]) == len(costs):
-        return Shortcut(limiter, terms, first.key.read, costs[0], tuple(places))
-
-    def read_keys(request: BaseRequest) -> dict[str, Any]:
-        keys = [rule.key.read(request) for rule in rules]
-        return {name: keys[place] for name, place in places.items()}
-
-    return Shortcut(limiter, terms, read_keys, {name: costs[place] for name, place in places.items()})
 
 
 def _is_among(paths: PathTree[int], request: BaseRequest, whole: list[str], routed: list[str]) -> bool:

@@ -43,9 +43,14 @@ class GatewayProtocol(HttpToolsProtocol):
         if (headers := self.app.pass_at_once(self.scope)) is None:
             return False
         lines = map(b": ".join, self.server_state.default_headers + headers)
-        self.transport.write(b"HTTP/1.1 200 OK\r\n%b\r\ncontent-length: 0\r\n\r\n" % b"\r\n".join(lines))
+        # The replies of one turn of the loop go out together, so that the gateway is woken once for them all.
+        self.loop.call_soon(self._grant, b"\r\n".join(lines))
         self.on_response_complete()
         return True
+
+    def _grant(self, headers: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(b"HTTP/1.1 200 OK\r\n%b\r\ncontent-length: 0\r\n\r\n" % headers)
 
     def on_message_complete(self) -> None:
         self._room = _LARGEST_HEAD

@@ -5,10 +5,12 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple, TypeAlias
 
-from .._http.addresses import USUAL_HEADERS
+from .._http.addresses import USUAL_HEADERS, Clients
 from .._http.paths import is_below, normal, without_origin
-from .._http.request import BaseRequest, Request, name_of
-from ._views import is_exempt
+from .._http.request import BaseRequest, Request, RouteId, name_of
+from .._http.request_limiter import RequestLimiter
+from .._http.rule_set import Passed
+from ._views import Exemptions, is_exempt
 
 Scope: TypeAlias = MutableMapping[str, Any]
 POLICY_VIOLATION = 1008  # The code with which a refused WebSocket is closed.
@@ -31,9 +33,8 @@ class ScopeRequest(BaseRequest):
         self.method = scope.get("method", "GET")
         self.peer = client[0] or "" if (client := scope.get("client")) else ""
 
-    def route_id(self) -> tuple[Any, ...]:
-        scope = self.source
-        return self.method, scope["path"], scope.get("root_path"), "endpoint" in scope, id(self._app)
+    def route_id(self) -> RouteId:
+        return _route_id(self.source, self._app)
 
     def header(self, name: str) -> str | None:
         wanted = name.lower().encode()
@@ -41,10 +42,7 @@ class ScopeRequest(BaseRequest):
         return (b";" if wanted == b"cookie" else b",").join(values).decode("latin-1") if values else None
 
     def may_be_forwarded(self) -> bool:
-        for name, _ in self.source["headers"]:
-            if name in _FORWARDING:
-                return True
-        return self.clients.header not in USUAL_HEADERS
+        return _may_be_forwarded(self.source, self.clients)
 
     @property
     def user(self) -> str | None:
@@ -106,6 +104,28 @@ class ScopeRequest(BaseRequest):
         if "app" not in self.source and mount == self.source.get("root_path"):  # The server adds it to every path.
             return normal(path)
         return normal(path.removeprefix(mount) if is_below(path, mount) else path)
+
+
+def pass_by_address(limiter: RequestLimiter, scope: Scope, app: object, group: object = None) -> Passed | None:
+    """`pass_at_once` for a request's first adapter, where the key is its peer. It saves making a `ScopeRequest`."""
+    if not (limiter.is_plain and limiter.is_enabled) or Exemptions.exist:
+        return None
+    shortcut = limiter.own_shortcut or limiter.rules().shortcut_for(_route_id(scope, app), None)
+    peer = scope.get("client")
+    if not (shortcut and shortcut.is_by_address and peer) or scope.get("method") == "OPTIONS":
+        return None
+    client = shortcut.clients.parse(peer[0] or "")
+    if client.may_forward and _may_be_forwarded(scope, shortcut.clients):
+        return None
+    return shortcut.take(client.key, group)
+
+
+def _route_id(scope: Scope, app: object) -> RouteId:
+    return scope.get("method"), scope["path"], scope.get("root_path"), "endpoint" in scope, id(app)
+
+
+def _may_be_forwarded(scope: Scope, clients: Clients) -> bool:
+    return clients.header not in USUAL_HEADERS or not _FORWARDING.isdisjoint(dict(scope["headers"]))
 
 
 def application(app: Any) -> Any:

@@ -14,7 +14,15 @@ from .._http.request_limiter import Options, RequestLimiter, Source
 from .._runtime import background
 from .._runtime.loops import Timer, current_loop
 from .._runtime.runtime import ASYNC
-from ._scope import POLICY_VIOLATION, ScopeRequest, application, document_refusals, each_route, is_starlette
+from ._scope import (
+    POLICY_VIOLATION,
+    ScopeRequest,
+    application,
+    document_refusals,
+    each_route,
+    is_starlette,
+    pass_by_address,
+)
 from ._views import Exemptions, hook_frameworks, is_exempt
 
 __all__ = ["RateLimitMiddleware"]
@@ -36,6 +44,7 @@ class RateLimitMiddleware:
         self.app = app
         self._limiter = RequestLimiter(limiter_or_policy, options)
         self._has_had_request = False
+        self._must_check = True
         self._views: Recent[object, object] = Recent(4096)
         document_refusals(application(app), self._may_limit)
 
@@ -50,6 +59,7 @@ class RateLimitMiddleware:
                 'for all; in Litestar, list it under middleware=, and elsewhere use "path" or a key function'
             )
         self._has_had_request = True
+        self._must_check = not self._limiter.is_idle
 
     def _is_exempt(self, request: ScopeRequest) -> bool:
         """Finding the view is as slow as the framework's own routing, so it is done once for each path."""
@@ -63,10 +73,8 @@ class RateLimitMiddleware:
         return self._limiter.rules().may_limit(method, route.path_format) and not is_exempt(route.endpoint)
 
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
-        if scope["type"] not in ("http", "websocket"):
+        if scope["type"] not in {"http", "websocket"}:
             return await self.app(scope, receive, partial(_send_lifespan, send))
-        if not self._has_had_request:
-            self._at_first_request(ScopeRequest(scope, self.app))
         if is_outermost := KEY not in scope:
             exchange = scope[KEY] = _AsgiExchange()
             exchange.receive = receive
@@ -75,13 +83,17 @@ class RateLimitMiddleware:
             send = exchange.send_with_headers
         else:
             exchange = scope[KEY]
-        limiter, outcome = self._limiter, None
+        outcome = None
         try:
-            if not limiter.is_idle:
+            if is_outermost and (passed := pass_by_address(self._limiter, scope, self.app)):
+                exchange.passed = passed
+            elif self._must_check:
                 request = ScopeRequest(scope, self.app)
+                if not self._has_had_request:
+                    self._at_first_request(request)
                 is_exempted = Exemptions.exist and self._is_exempt(request)
-                if is_exempted or not limiter.pass_at_once(request, exchange):
-                    if refusal := await limiter.check(ASYNC, request, exchange, is_exempted):
+                if is_exempted or not self._limiter.pass_at_once(request, exchange):
+                    if refusal := await self._limiter.check(ASYNC, request, exchange, is_exempted):
                         return await _refuse(self.app, refusal, scope, receive, send)
                     if exchange.places:
                         receive = _Upload(exchange, receive)
@@ -106,7 +118,7 @@ class _AsgiExchange(Exchange):
     def send_with_headers(self, message: _Message) -> Awaitable[None]:
         """Not a coroutine, since most messages need none."""
         if message["type"] in _RESPONSE_STARTS:
-            message = dict(message)  # The application may send its own again.
+            message = {**message}  # The application may send its own again.
             message["headers"] = self.with_headers(message.get("headers", ()))
             if self.unsettled:
                 return self._send_after(self.settle(ASYNC, message.get("status", 101)), message)

@@ -13,6 +13,7 @@ from .._http.exchange import KEY, SERVER_ERROR, Exchange, SyncBody
 from .._http.headers import Refusal, as_text
 from .._http.request import EnvironRequest
 from .._http.request_limiter import Options, RequestLimiter, Source
+from .._http.rule_set import Passed
 from .._runtime.runtime import BLOCKING, run_sync
 from ._views import hook_frameworks
 
@@ -35,9 +36,11 @@ class RateLimitMiddleware:
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if KEY in environ:
+            environ[KEY].unfold()
             return self._answer(environ, start_response, environ[KEY])
         exchange = environ[KEY] = _WsgiExchange()
         exchange.start_response = start_response
+        exchange.passed = self._pass_by_address(environ)
         try:
             body = self._answer(environ, exchange.start_with_headers, exchange)
         except BaseException as error:
@@ -47,10 +50,10 @@ class RateLimitMiddleware:
         return body if is_whole and not (exchange.leases or exchange.unsettled) else SyncBody(body, exchange)
 
     def _answer(self, environ: WSGIEnvironment, start_response: Any, exchange: Exchange) -> Iterable[bytes]:
-        request = EnvironRequest(environ, environ)
-        if not self._limiter.pass_at_once(request, exchange):
-            refusal = run_sync(self._limiter.check(BLOCKING, request, exchange))
-            if refusal:
+        if not exchange.passed:
+            request = EnvironRequest(environ, environ)
+            is_passed = self._limiter.pass_at_once(request, exchange)
+            if not is_passed and (refusal := run_sync(self._limiter.check(BLOCKING, request, exchange))):
                 return _refuse(refusal, environ, start_response)
         try:
             body = self.app(environ, start_response)
@@ -60,15 +63,24 @@ class RateLimitMiddleware:
             return _answering(body, exchange, environ, start_response)
         return body
 
+    def _pass_by_address(self, environ: WSGIEnvironment) -> Passed | None:
+        """`pass_at_once` for a request's first adapter, where the key is its peer. It saves making a request."""
+        limiter = self._limiter
+        shortcut = limiter.own_shortcut
+        if not (shortcut and shortcut.is_by_address and limiter.is_plain and limiter.is_enabled):
+            return None
+        client = shortcut.clients.parse(environ.get("REMOTE_ADDR") or "")
+        if client.may_forward or not client.ip or environ.get("REQUEST_METHOD") == "OPTIONS":
+            return None
+        return shortcut.take(client.key)
+
 
 class _WsgiExchange(Exchange):
     start_response: StartResponse
     has_length = False
 
     def start_with_headers(self, status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Any:
-        for name, _ in headers:
-            if name.lower() == "content-length":
-                self.has_length = True
+        self.has_length = "content-length" in map(str.lower, dict(headers))
         if self.unsettled:
             run_sync(self.settle(BLOCKING, int(status[:3])))
         headers = self.with_headers(headers, True)
