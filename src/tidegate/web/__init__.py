@@ -78,7 +78,11 @@ async def _enforce(
         requests = _limiter_for(limiter, key, cost, charge_if, ban)
     backend = backend_of(limiter)
     _new_limiters.note(backend)
-    handler = _adapter_for(native.__class__).handler_for(runtime, native)  # Not `type`: Flask's request is a proxy.
+    adapter = _adapter_for(native.__class__)  # Not `type`: Flask's request is a proxy.
+    decision: Decision | None = adapter.pass_first(requests, native) if hasattr(adapter, "pass_first") else None
+    if decision:
+        return decision
+    handler = adapter.handler_for(runtime, native)
     exchange = handler.exchange
     if charge_if and handler.is_message:
         raise TypeError("charge_if needs a response's status, and a WebSocket message has none")

@@ -9,11 +9,12 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.websockets import WebSocketState
 
-from .._http.exchange import Exchange, exchange_of
+from .._core.decision import Decision
+from .._http.exchange import KEY, Exchange, exchange_of
 from .._http.headers import Refusal, RequestRefused, as_text
-from .._http.request_limiter import Handler
+from .._http.request_limiter import Handler, RequestLimiter
 from .._runtime.runtime import Runtime
-from ._scope import POLICY_VIOLATION, Scope, ScopeRequest
+from ._scope import POLICY_VIOLATION, Scope, ScopeRequest, pass_by_address
 
 
 class StarletteRefusal(RequestRefused):
@@ -44,6 +45,16 @@ async def shaped(shape: Any, scope: Scope, refusal: Refusal) -> Any:
     """What the application's own exception handler makes of a refusal by middleware."""
     response = await run_in_threadpool(shape, Request(scope), error_for(refusal))
     return await response if inspect.isawaitable(response) else response
+
+
+def pass_first(limiter: RequestLimiter, connection: Any, group: object = None) -> Decision | None:
+    """`pass_by_address`, inside middleware that has charged nothing and has no options."""
+    scope = connection.scope
+    exchange = scope.get(KEY)
+    if not exchange or exchange.passed or exchange.clients or exchange.has_responded:
+        return None
+    exchange.passed = passed = pass_by_address(limiter, scope, scope.get("app"), group)
+    return passed[0] if passed else None
 
 
 def handler_for(runtime: Runtime, connection: Any) -> Handler:

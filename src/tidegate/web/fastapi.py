@@ -9,8 +9,8 @@ from .._core.decision import Decision
 from .._http.exchange import KEY, Exchange
 from .._http.request_limiter import NO_RULES, Options, RequestLimiter, Source
 from .._runtime.runtime import ASYNC
-from ._scope import ScopeRequest, document_refusals, pass_by_address
-from ._starlette import StarletteRefusal, error_for, respond
+from ._scope import ScopeRequest, document_refusals
+from ._starlette import StarletteRefusal, error_for, pass_first, respond
 from ._views import Exemptions, is_exempt
 from .asgi import RateLimitMiddleware
 
@@ -29,10 +29,8 @@ class RateLimit:
         scope = connection.scope
         if not (exchange := scope.get(KEY)) or StarletteRefusal not in scope["app"].exception_handlers:
             raise RuntimeError("RateLimit needs tidegate.web.fastapi.install(app)")
-        is_first = not (exchange.passed or exchange.clients)
-        if is_first and (passed := pass_by_address(self._limiter, scope, scope["app"], _GROUP)):
-            exchange.passed = passed
-            return passed[0]
+        if decision := pass_first(self._limiter, connection, _GROUP):
+            return decision
         request = ScopeRequest(scope, scope["app"])
         request.native = connection
         if Exemptions.exist or not self._limiter.pass_at_once(request, exchange, _GROUP):
