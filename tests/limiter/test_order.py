@@ -171,6 +171,31 @@ def test_a_call_whose_first_visit_is_under_way_is_not_overtaken(process):
     assert order == [8, 1]
 
 
+def test_tasks_that_ask_for_the_same_skip_the_queue_only_while_there_is_ample_room(redis_url, monkeypatch):
+    limiter = warmed(Limiter("1000/hour", store=f"{redis_url}?timeout=20", name=uuid.uuid4().hex))
+    join, joined = WaitQueues.join, []
+    monkeypatch.setattr(WaitQueues, "join", lambda *arguments: joined.append(1) or join(*arguments))
+
+    async def crowd(size, cost=1):
+        joined.clear()
+        calls = [limiter.acquire_async(cost=cost, timeout=5) for _ in range(size)]
+        answers = await asyncio.gather(*calls, return_exceptions=True)
+        return [not isinstance(each, RateLimited) for each in answers], len(joined)
+
+    async def main():
+        assert await crowd(10) == ([True] * 10, 10)
+        assert await crowd(100) == ([True] * 100, 0)
+        assert await crowd(10, cost=2) == ([True] * 10, 10)
+        await limiter.hit_async(cost=860)
+        admitted, _ = await crowd(10, cost=2)
+        assert admitted == [True] * 5 + [False] * 5
+        await limiter.reset_async()
+        await limiter.hit_async(cost=600)
+        assert [await crowd(10) for _ in range(2)] == [([True] * 10, 10)] * 2
+
+    asyncio.run(main())
+
+
 def test_a_refund_during_a_first_visit_is_not_missed(process, monkeypatch):
     limiter = warmed(process("10/hour"))
     spent, execute = limiter.hit("", 10), limiter._backend.store.execute

@@ -44,6 +44,7 @@ class Acquisition:
         self._backend, self._queues, self._max_waiters = backend, backend.queues, backend.family.max_waiters
         self._runtime, self._loop, self._extra = runtime, runtime.loop(), extra
         self.key, self.cost = key, cost
+        self._timeout = timeout
         self._deadline = NEVER if timeout is None else deadline_after(timeout, backend.clock)
         self._calls, self._flags = arguments.for_decision(backend.limits, key, cost)
         self._name: QueueName = (backend.family.signature, extra.gate) if extra else (backend.family.signature,)
@@ -98,6 +99,7 @@ class Acquisition:
                 departure = Departure(backend, self._new_waiter(), self._calls, results)
             if self._queue and not self._place.granted:
                 self._make_room(self._queue)
+                self._note_spare()
             self._leave()
             if departure:
                 await departure.wait(self._runtime)
@@ -235,6 +237,14 @@ class Acquisition:
             most = 1
         is_stale = not self._has_looked and (line := self._backend.line) and line.is_stale()
         queue.room = () if is_stale else [most, *[answer.remaining for answer in self._answers]]
+
+    def _note_spare(self) -> None:
+        """For `Backend.may_skip_queue`."""
+        if self._place.group and not self._backend.reports:
+            pairs = zip(self._calls, self._answers, strict=True)
+            spare = [(each.remaining - call.limit.capacity // 2) // call.cost for call, each in pairs if call.cost]
+            self._queues.spare_for = self._backend.limits, self.key, self.cost, self._timeout, self._priority
+            self._queues.spare_calls = min(spare, default=0)
 
     def _certain_wait(self, refused: Results) -> int:
         """The part of the wait that no release of a lease can shorten. It raises if there is no point in waiting."""

@@ -197,6 +197,16 @@ class Backend:
             extra.turn_back()
         return decision
 
+    def may_skip_queue(self, key: Any, cost: Any, timeout: object, priority: object) -> bool:
+        """Tasks that ask for the same, with room for all, need no order, though each waits for the store."""
+        queues = self.queues
+        if queues.spare_calls <= 0 or queues.by_name or queues.lone:
+            return False
+        if queues.spare_for != (self.limits, key, cost, timeout, priority):
+            return False
+        queues.spare_calls -= 1
+        return not (self.line and (self.line.is_in_use or self.blocks.is_stale()))
+
     async def _refusal_under_lifted(self, runtime: Runtime, keys: Any) -> Decision | None:
         """A block outlasts the lifting of its limit."""
         blocks = self.blocks

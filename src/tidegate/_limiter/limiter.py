@@ -273,7 +273,12 @@ class Limiter(LimiterBase):
     ) -> Decision:
         if self._fast_path and (decision := self._backend.admit_at_once(key, cost, timeout, priority)):
             return decision
-        return await _acquisition()(self._backend, ASYNC, key, cost, timeout, priority).run()
+        backend = self._backend
+        if backend.may_skip_queue(key, cost, timeout, priority):
+            if decision := await backend.decide(ASYNC, HIT, key, cost):
+                return decision
+            backend.queues.spare_calls = 0
+        return await _acquisition()(backend, ASYNC, key, cost, timeout, priority).run()
 
     async def acquire_any_async(
         self, keys: Iterable[K], cost: Costs = 1, *, timeout: Timeout = None

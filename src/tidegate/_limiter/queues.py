@@ -216,6 +216,8 @@ class WaitQueues(fork.Forkable):
         self.by_name: dict[QueueName, WaitQueue] = {}
         self.lone: dict[QueueName, Any] = {}  # A call that is asking with nobody behind it has no queue yet.
         self.wakes = 0  # By which such a call can tell that it may have missed one.
+        self.spare_for: object = None  # The limits and the arguments of the latest call that had to queue.
+        self.spare_calls = 0  # How many more like it would leave half of each limit.
         self._by_cell: dict[Hashable, set[WaitQueue]] = {}
         fork.watch(self)
 
