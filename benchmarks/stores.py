@@ -62,7 +62,7 @@ def shared_memory(url: str) -> Iterator[Result]:
         yield Result(f"{what}, two processes against one", detail, times["one"] / times["two"], target)
     bucket = pyrate_limiter.MultiprocessBucket.init([pyrate_limiter.Rate(COUNT, pyrate_limiter.Duration.DAY)])
     with pyrate_limiter.Limiter(bucket) as peer:
-        theirs = calling("peer.try_acquire(key, blocking=False)", KEYS[:100], passes=1, peer=peer)
+        theirs = calling("assert peer.try_acquire(key)", KEYS[:100], passes=1, peer=peer)
         times = race({"ours": hitting(limiter), "theirs": theirs})
     detail = f"{times['ours']:,.0f} ns; pyrate-limiter {times['theirs']:,.0f} ns"
     yield Result("shm, against a multiprocess bucket", detail, times["theirs"] / times["ours"], 500)
