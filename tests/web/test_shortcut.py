@@ -138,3 +138,31 @@ def test_the_shortcut_changes_no_answer(make, tmp_path, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"trusted_proxies": "private"}])
 def test_nor_under_wsgi(options, monkeypatch):
     check_same_answers(lambda clock: wsgi_transcript(options, clock), monkeypatch)
+
+
+@pytest.mark.parametrize("kind", [list, tuple, iter])
+def test_a_wsgi_application_keeps_its_headers_in_any_iterable(kind):
+    def respond(environ, start_response):
+        start_response("200 OK", kind([("Set-Cookie", "a=1"), ("X-RateLimit-Limit", "77")]))
+        return []
+
+    app, said = wsgi.RateLimitMiddleware(respond, "6/minute"), []
+    for _ in range(2):
+        app({"REMOTE_ADDR": "8.8.8.8"}, lambda status, headers: said.append(headers[:3]))
+    own = [("Set-Cookie", "a=1"), ("X-RateLimit-Limit", "77")]
+    assert said == [[*own, ("x-ratelimit-remaining", left)] for left in "54"]
+
+
+def test_the_name_of_an_asgi_header_may_be_a_bytearray():
+    said = []
+
+    async def respond(scope, receive, send):
+        await send({"type": "http.response.start", "headers": [(bytearray(b"X-RateLimit-Limit"), b"77")]})
+
+    async def send(message):
+        said.append(message["headers"][:2])
+
+    app = RateLimitMiddleware(respond, "6/minute")
+    for _ in range(2):
+        asyncio.run(app({"type": "http", "path": "/", "headers": [], "client": ("8.8.8.8", 1)}, None, send))
+    assert said == [[(b"X-RateLimit-Limit", b"77"), (b"x-ratelimit-remaining", left)] for left in (b"5", b"4")]

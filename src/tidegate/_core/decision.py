@@ -124,7 +124,7 @@ class Decision:
         call, result = min(parts(self), key=_tightest_first)
         wait = result.wait or result.reset
         numbers = [call.limit.capacity, result.remaining, *([-(-wait // SECOND)] if wait < NEVER else [])]
-        own_names = {name.lower() for name, _ in headers}
+        own_names = [name.lower() for name, _ in headers]
         for name, number in zip(_HEADER_NAMES[as_text], numbers, strict=False):
             if name not in own_names:
                 headers.append((name, str(number) if as_text else b"%d" % number))

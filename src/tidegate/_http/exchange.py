@@ -117,7 +117,7 @@ class Exchange(Admission):
         if shown and not shown[-1].decision:  # The application may have made the refusal.
             ours += retry_header(shown[-1].decision)
         headers = list(own)
-        own_names = {name.lower() for name, _ in headers}
+        own_names = [name.lower() for name, _ in headers]  # No set, since one may be a bytearray.
         return headers + [header for header in (as_text(ours) if is_text else ours) if header[0] not in own_names]
 
     def decision(self, limiter: Limiter | None) -> Decision | None:

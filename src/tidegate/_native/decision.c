@@ -55,7 +55,10 @@ static bool has_header(PyObject *headers, Py_ssize_t count, const char *wanted)
     bool found = false;
     for (Py_ssize_t i = 0; i < count && !found && !PyErr_Occurred(); i++) {
         PyObject *name = PySequence_GetItem(PyList_GET_ITEM(headers, i), 0);
-        const char *text = !name ? NULL : PyUnicode_Check(name) ? PyUnicode_AsUTF8(name) : PyBytes_AsString(name);
+        const char *text = !name                     ? NULL
+                           : PyUnicode_Check(name)   ? PyUnicode_AsUTF8(name)
+                           : PyByteArray_Check(name) ? PyByteArray_AsString(name)
+                                                     : PyBytes_AsString(name);
         found = text && !PyOS_stricmp(text, wanted);
         Py_XDECREF(name);
     }

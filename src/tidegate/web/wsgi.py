@@ -80,10 +80,10 @@ class _WsgiExchange(Exchange):
     has_length = False
 
     def start_with_headers(self, status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Any:
-        self.has_length = "content-length" in map(str.lower, dict(headers))
         if self.unsettled:
             run_sync(self.settle(BLOCKING, int(status[:3])))
         headers = self.with_headers(headers, True)
+        self.has_length = "content-length" in map(str.lower, dict(headers))
         return self.start_response(status, headers, exc_info) if exc_info else self.start_response(status, headers)
 
 
