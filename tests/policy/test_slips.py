@@ -62,6 +62,13 @@ def test_odd_paths_that_are_real_are_limited(load, written, sent):
     assert admitted(3, load(f'name = "r"; limit = "2/hour"; path = "{written}"'), sent) == 2
 
 
+def test_a_fingerprint_is_no_digest(load):
+    fingerprint = "SHA256:uNiVztksCsDhcc0u9e8BujQXVUpKZIDTMczCvj3tD2s"
+    plans = f'[plans]; header = "X-Key"; default = "free"; keys.pro = "{fingerprint}"; '
+    policy = load(f'name = "r"; limit = "2/hour"; plans.pro = "4/hour"; headers.X-Key = "{fingerprint}"', top=plans)
+    assert admitted(9, policy, x_key=fingerprint) == 4
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -164,11 +164,11 @@ def _header_value(text: str) -> HeaderValue:
 def written_digest(text: str) -> str | None:
     """The hex digits of a secret that is written as sha256:DIGEST."""
     _refuse_variable(text)
-    if not text.lower().startswith("sha256:"):
-        return None
-    if not re.fullmatch("[0-9a-fA-F]{64}", text[7:]):
+    if re.fullmatch("sha256:[0-9a-f]{64}", text.lower()):
+        return text[7:].lower()
+    if text.startswith("sha256:"):  # In capitals, it also begins an SSH key's fingerprint.
         raise ValueError("sha256: must be followed by 64 hex digits")
-    return text[7:].lower()
+    return None
 
 
 def _refuse_variable(text: str) -> str:
