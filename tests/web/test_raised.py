@@ -267,7 +267,7 @@ def test_a_refusal_that_a_streamed_body_lets_through_reaches_the_server_as_it_is
 
     if not is_wrapped:
         for_fastapi.install(app)
-    with pytest.raises(RateLimited):
+    with pytest.RaisesGroup(RateLimited, allow_unwrapped=True):  # An older Starlette streams in a task group.
         TestClient(asgi.RateLimitMiddleware(app, "9/hour") if is_wrapped else app).get("/")
 
 

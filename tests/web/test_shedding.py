@@ -35,6 +35,14 @@ def test_a_request_that_gets_no_place_is_answered_503(kind):
 
 
 @each_kind
+def test_a_shed_request_is_no_error_for_the_framework_to_report(kind, caplog):
+    ask = build(kind, shedder := LoadShedder(1, max_wait=0))
+    with shedder.hold():
+        assert ask().status_code == 503
+    assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+@each_kind
 def test_a_place_ends_with_any_outcome_and_before_a_stream(kind):
     shedder, seen = LoadShedder(1, max_wait=0), []
     ask = build(kind, shedder, lambda: seen.append(shedder.in_flight))

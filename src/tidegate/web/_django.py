@@ -121,7 +121,13 @@ _UNSETTLED = "tidegate.unsettled"  # In META: an exchange whose view raised an e
 
 
 def response_for(refusal: Refusal) -> Any:
-    return HttpResponse(refusal.body, status=refusal.status, headers=as_text(refusal.headers))
+    return no_error(HttpResponse(refusal.body, status=refusal.status, headers=as_text(refusal.headers)))
+
+
+def no_error(refused: Any) -> Any:
+    """Django would log each 503 as an error, and mail it to the admins, just when the site has no time to spare."""
+    refused._has_been_logged = refused.status_code == 503
+    return refused
 
 
 async def within_exchange(runtime: Runtime, http: Any, respond: Callable[[Exchange], Awaitable[Any]]) -> Any:

@@ -16,7 +16,7 @@ from .._http.exchange import Exchange, exchange_of
 from .._http.headers import Refusal, RequestRefused
 from .._http.request_limiter import RequestLimiter
 from .._runtime.runtime import ASYNC, BLOCKING, Runtime, run_sync
-from ._django import OPERATION, DjangoRequest, response_for, within_exchange
+from ._django import OPERATION, DjangoRequest, no_error, response_for, within_exchange
 from ._views import is_exempt
 
 _ASKED = "tidegate.throttles"  # In META, while an operation runs its checks: its throttles, with their limiters.
@@ -41,7 +41,7 @@ def _answer(api: Any, http: Any, error: _NinjaRefusal) -> Any:
     response = handler(http, error)
     for name, value in error.refusal.bodiless_headers().items():
         response.setdefault(name, value)
-    return response
+    return no_error(response)
 
 
 def _answer_any(api: Any, http: Any, error: RateLimited) -> Any:

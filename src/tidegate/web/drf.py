@@ -17,7 +17,7 @@ from .._http.exchange import Exchange, begin_exchange, exchange_of
 from .._http.headers import Refusal, RequestRefused
 from .._http.request_limiter import Options, RequestLimiter, Source
 from .._runtime.runtime import BLOCKING, run_sync
-from ._django import DjangoRequest, end, end_with_error, keyed_by_user, response_for
+from ._django import DjangoRequest, end, end_with_error, keyed_by_user, no_error, response_for
 from ._views import Exemptions, is_exempt, is_exempt_handler
 
 __all__ = ["throttle"]
@@ -137,7 +137,7 @@ def _answer(view: Any, handle: Any, refusal: Refusal, error: Any) -> Any:
         response.data = json.loads(refusal.body)
         if getattr(getattr(view.request, "accepted_renderer", None), "format", None) == "json":
             response.content_type = "application/problem+json"
-    return response
+    return no_error(response)
 
 
 def _has_default_handling(view: Any) -> bool:
