@@ -94,6 +94,8 @@ def check_against_zoneinfo(rate, anchor, first_year, last_year):
 @pytest.mark.parametrize("rate", ["1/day", "1/2 days", "1/week", "1/30 days", "1/month", "1/3 months", "1/year"])
 def test_many_years_agree_with_zoneinfo(zone, rate):
     years = {"1/day": (2011, 2013), "1/2 days": (2023, 2025), "1/week": (2010, 2030)}.get(rate, (1990, 2060))
+    if (zone, rate) == ("America/Nuuk", "1/week"):  # From slim zone files, zoneinfo misreads one Saturday hour of 2023.
+        years = 2024, 2044
     for day, (hour, minute, fold) in enumerate(TIMES, 26):
         check_against_zoneinfo(rate, datetime(2027, 10, day, hour, minute, fold=fold, tzinfo=ZoneInfo(zone)), *years)
 

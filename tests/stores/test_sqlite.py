@@ -7,6 +7,7 @@ import random
 import sqlite3
 import sys
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -223,3 +224,14 @@ def test_closing_leaves_nothing_open_of_what_an_idle_thread_used(tmp_path):
         assert thread.submit(limiter.hit).result()
         store.close()
         assert [each.name for each in tmp_path.iterdir()] == ["limits.db"]
+
+
+def test_a_connection_that_is_collected_before_its_store_closes_without_a_warning(sqlite_url):
+    store = open_store(sqlite_url)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        connection = store._connection
+        connection.__del__()
+    with pytest.raises(sqlite3.ProgrammingError, match="closed"):
+        connection.execute("SELECT 1")
+    assert not caught

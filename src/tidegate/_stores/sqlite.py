@@ -62,6 +62,13 @@ class _Preempted(Exception):
     """A call from a signal handler or a finalizer has rolled the transaction back."""
 
 
+class _Connection(sqlite3.Connection):
+    def __del__(self) -> None:
+        """The collector may come to it before its store, and Python would then warn that it was left open."""
+        with suppress(sqlite3.ProgrammingError):  # It never opened.
+            self.close()
+
+
 class SqliteStore(BatchingStore):
     _connection: sqlite3.Connection | None = None
 
@@ -174,7 +181,12 @@ class SqliteStore(BatchingStore):
         with suppress(OSError):  # SQLite would let everyone read a new file. It reports any other fault itself.
             os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
         connection = sqlite3.connect(
-            self._path, timeout=0, isolation_level=None, check_same_thread=False, cached_statements=_CACHED_STATEMENTS
+            self._path,
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,
+            factory=_Connection,
+            cached_statements=_CACHED_STATEMENTS,
         )
         try:
             new = self._is_new(connection)

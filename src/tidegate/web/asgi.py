@@ -248,8 +248,10 @@ async def _answer_in_quart(error: RateLimited) -> Any:
     refusal = (exchange_of(connection) or Exchange()).refusal_for(error)
     response = quart.Response(refusal.body, refusal.status, dict(as_text(refusal.headers)))
     kind: Any = default_exceptions[refusal.status]
-    has_handler = quart.current_app.error_handler_spec[None][refusal.status] and not refusal.is_custom
-    return await quart.current_app.handle_http_exception(kind(response=response)) if has_handler else response
+    for blueprint in () if refusal.is_custom else (*connection.blueprints, None):
+        if shape := quart.current_app.error_handler_spec[blueprint][refusal.status].get(kind):
+            return await quart.current_app.ensure_async(shape)(kind(response=response))
+    return response
 
 
 def _answer_in_litestar(request: Any, error: RateLimited) -> Any:
