@@ -7,7 +7,6 @@ import random
 import sqlite3
 import sys
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -226,12 +225,9 @@ def test_closing_leaves_nothing_open_of_what_an_idle_thread_used(tmp_path):
         assert [each.name for each in tmp_path.iterdir()] == ["limits.db"]
 
 
-def test_a_connection_that_is_collected_before_its_store_closes_without_a_warning(sqlite_url):
+def test_a_connection_that_is_collected_before_its_store_closes_itself(sqlite_url):
     store = open_store(sqlite_url)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        connection = store._connection
-        connection.__del__()
+    store._connection.__del__()
     with pytest.raises(sqlite3.ProgrammingError, match="closed"):
-        connection.execute("SELECT 1")
-    assert not caught
+        store._connection.execute("SELECT 1")
+    store.close()

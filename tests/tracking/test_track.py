@@ -78,6 +78,15 @@ def test_a_worker_posts_by_itself(sqlite_url, top):
     eventually(lambda: top("--store", sqlite_url, "--name", "n")["rules"].get("api", {}).get("calls") == expected)
 
 
+def test_a_misspelt_rule_of_a_limiter_is_an_error(sqlite_url, top, capsys):
+    limiter = Limiter({"api": "9/hour"}, store=sqlite_url, name="n", track=True)
+    limiter.hit("a")
+    post(sqlite_url, 0)
+    assert list(top("--store", sqlite_url, "--name", "n", "--rule", "api")["rules"]) == ["api"]
+    assert main(["top", "--store", sqlite_url, "--name", "n", "--rule", "apy"]) == 2
+    assert "no worker has had a call under 'apy'" in capsys.readouterr().err
+
+
 def test_counts_last_five_minutes(sqlite_url, top):
     limiter, seen = Limiter({"api": "9/hour"}, store=sqlite_url, name="n", track=True), []
     limiter.hit("a")

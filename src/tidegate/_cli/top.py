@@ -54,6 +54,8 @@ def top(
     seen = look()
     if not seen.workers and not is_tracked:
         raise ValueError("this policy is not tracked; add track = true above its first table")
+    if rule and seen.workers and not (policy or seen.rules):
+        raise ValueError(f"no worker has had a call under {rule!r} in {MINUTES} minutes; leave --rule out to see all")
     if as_json:
         click.echo(json.dumps(_as_json(seen, is_shadow, keys or _KEYS_IN_JSON)))
         if not seen.workers:
