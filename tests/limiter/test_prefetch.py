@@ -9,7 +9,6 @@ import pickle
 import random
 import subprocess
 import sys
-import threading
 import uuid
 from bisect import bisect_left
 from concurrent.futures import ThreadPoolExecutor
@@ -321,10 +320,10 @@ def test_in_an_outage_the_units_in_hand_are_spent_and_then_on_error_applies(serv
 def test_a_flood_of_keys_takes_bounded_memory_and_no_thread_and_spares_a_busy_key(sqlite_url, clock, monkeypatch):
     monkeypatch.setattr(stocks, "MOST_STOCKS", 100)
     limiter = Limiter("100000/hour", store=counting(open_store(sqlite_url)), name="n", clock=clock, prefetch=L)
-    table, threads = limiter._backend.store.shared_instance(stocks.StockTable), threading.active_count()
+    table = limiter._backend.store.shared_instance(stocks.StockTable)
     for number in range(1000):
         limiter.hit("busy"), burst(limiter, 2, number)
-    assert len(visits(limiter)) < 2020 and len(table._by_cell) == 100 and threading.active_count() <= threads
+    assert len(visits(limiter)) < 2020 and len(table._by_cell) == 100 and not table._returns.is_running
     for number in range(1000):
         clock.advance(0.01)
         burst(limiter, 2, -number)

@@ -62,7 +62,7 @@ class _Preempted(Exception):
     """A call from a signal handler or a finalizer has rolled the transaction back."""
 
 
-class _Connection(sqlite3.Connection):
+class _SelfClosing(sqlite3.Connection):
     def __del__(self) -> None:
         """The collector may come to it before its store, and Python would then warn that it was left open."""
         with suppress(sqlite3.ProgrammingError):  # It never opened.
@@ -185,7 +185,7 @@ class SqliteStore(BatchingStore):
             timeout=0,
             isolation_level=None,
             check_same_thread=False,
-            factory=_Connection,
+            factory=_SelfClosing,
             cached_statements=_CACHED_STATEMENTS,
         )
         try:

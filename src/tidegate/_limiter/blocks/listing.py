@@ -228,6 +228,7 @@ class BlockList(fork.Forkable):
         pages = []
 
         def append(data: bytes | None, store_now: int) -> Blob | None:
+            self._store_time_ahead = store_now - steady_now()  # Or a new block could seem longer than it is.
             now = self.clock.micros if self.clock else store_now
             pages.append(page := Page.read(data))
             stamp = max(store_now, page.latest_stamp + 1)
