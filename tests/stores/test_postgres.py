@@ -15,7 +15,7 @@ import pytest
 
 from tidegate import Limiter, StoreError, TokenBucket, open_store
 from tidegate._stores.base import Blob
-from tidegate._stores.postgres import PostgresConnection, _lock_id
+from tidegate._stores.postgres import _INSPECT, PostgresConnection, _lock_id
 from tidegate.stores import Write, check
 
 from tests.support.servers import PgBouncer, Postgres, Relay, eventually, find, free_port, self_signed
@@ -81,6 +81,15 @@ def test_workers_that_start_together_make_one_table_and_admit_the_limit(url, lim
     for worker in workers:
         worker.join()
     assert limiter_on(url, {"b": "300/hour"}).peek().remaining == 100
+
+
+def test_a_table_that_is_made_during_the_look_for_it_is_not_taken_for_anothers(postgres, limiter_on, table):
+    with psycopg.connect(postgres.url, cursor_factory=psycopg.RawCursor) as late:
+        late.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ  # It draws one statement's snapshot out.
+        late.execute("SELECT")
+        limiter_on(postgres.url).hit()
+        _, comment, has_rights, _ = late.execute(_INSPECT, [table]).fetchone()
+    assert (comment, has_rights) == (None, None)
 
 
 @forks

@@ -83,7 +83,8 @@ _INSPECT = (
     " row_security_active(oid) AND NOT EXISTS (SELECT FROM pg_policy, unnest(polroles) AS role"
     "  WHERE polrelid = found.oid AND polpermissive AND polcmd = '*' AND pg_get_expr(polqual, polrelid) = 'true'"
     "  AND CASE role WHEN 0 THEN true ELSE pg_has_role(role, 'USAGE') END)"  # A policy that allows all is harmless.
-    " FROM (SELECT to_regclass($1::text)::oid AS oid) AS found"
+    # `to_regclass` also sees a table that was made after this statement began, whose comment the statement cannot see.
+    " FROM (SELECT (SELECT oid FROM pg_class WHERE oid = to_regclass($1::text)) AS oid) AS found"
 )
 _ELSEWHERE = (
     "SELECT min(relnamespace::regnamespace::text || '.' || relname) FROM pg_class"
