@@ -17,9 +17,8 @@ from django.views import View
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.authentication import BaseUser, UnauthenticatedUser
 
-from tidegate import Concurrent, Decision, Limiter
+from tidegate import Concurrent, Decision, Limiter, StoreError
 from tidegate._http.request import name_of
-from tidegate._runtime.log import WarnOnce
 from tidegate.web import asgi, django, wsgi
 from tidegate.web.fastapi import RateLimit, install
 from tidegate.web.flask import rate_limit
@@ -152,17 +151,20 @@ def test_four_workers_admit_exactly_the_limit(command, shm_url):
         assert storm(server.url, 600) == {200: 100, 429: 500}
 
 
-def test_django_under_asgi_is_not_taken_for_one_of_several_workers(caplog, monkeypatch):
-    monkeypatch.setattr("tidegate._http.request_limiter.warn_of_workers", WarnOnce())
-    assert build("django-async", "9/hour")().status_code == 200 and not caplog.records
+@pytest.mark.parametrize("framework", ["django", "django-async"])
+def test_djangos_own_claim_of_several_processes_is_not_believed(framework):
+    assert build(framework, "9/hour")().status_code == 200
 
 
-@pytest.mark.parametrize(("store", "warnings"), [(None, 1), ("memory://", 0)])
-def test_workers_of_an_unknown_server_are_warned(store, warnings, caplog, monkeypatch):
-    monkeypatch.setattr("tidegate._http.request_limiter.warn_of_workers", WarnOnce())
-    app = wsgi.RateLimitMiddleware(hello_wsgi, Limiter("9/s", store=store))
-    list(app({"wsgi.version": (1, 0), "wsgi.multiprocess": True}, lambda *_: None))
-    assert caplog.text.count('store="shm://NAME"') == warnings
+def test_processes_of_a_server_that_cannot_share_need_a_store():
+    def ask(app):
+        return list(app({"SERVER_SOFTWARE": "Apache", "wsgi.multiprocess": True}, lambda *_: None))
+
+    unplaced = wsgi.RateLimitMiddleware(hello_wsgi, "9/s")
+    for _ in range(2):
+        with pytest.raises(StoreError, match='store="shm://NAME"'):
+            ask(unplaced)
+    assert ask(wsgi.RateLimitMiddleware(hello_wsgi, Limiter("9/s", store="memory://")))
 
 
 def test_an_inner_adapter_believes_the_proxies_of_the_outer():

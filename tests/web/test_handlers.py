@@ -21,7 +21,6 @@ from starlette.endpoints import HTTPEndpoint
 
 from tidegate import Concurrent, Limiter, Policy, RateLimited, web
 from tidegate._limiter.newness import NewLimiters
-from tidegate._runtime.log import WarnOnce
 from tidegate.web import asgi, enforce, enforce_async, exempt, key_for, wsgi
 from tidegate.web import flask as for_flask
 from tidegate.web.fastapi import RateLimit, install
@@ -293,12 +292,34 @@ def test_a_path_with_dots_goes_free_only_if_it_does_both_ways(is_free, path, sec
     assert statuses(app.test_client().get(path) for _ in range(2)) == [200, second]
 
 
-def test_a_limiter_nested_with_its_variant_under_one_key_is_reported(caplog, monkeypatch):
-    monkeypatch.setattr("tidegate._limiter.admission._warn_of_variant", WarnOnce())
-    base = Limiter("9/hour")
-    get = nested(base, RateLimit(base.with_limits("8/hour")))
-    get(), get()
-    assert ["charged twice" in record.message for record in caplog.records] == [True]
+def test_a_limit_that_a_request_meets_with_two_numbers_is_an_error():
+    base, app = Limiter("9/hour"), flask.Flask(__name__)
+    app.testing = True
+    for_flask.install(app, base)
+    app.get("/")(for_flask.rate_limit(base.with_limits("8/hour"))(lambda: ""))
+    with pytest.raises(ValueError, match=r"'hour' under one key as .*9/hour.* and as .*8/hour.*a Limiter of its own"):
+        app.test_client().get("/")
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "used"),
+    [
+        ({"quota": None}, {"quota": "50/day"}, {"burst": 2, "quota": 2}),
+        ({"quota": "9/minute"}, {"quota": "50/day"}, {"burst": 2, "quota": 2}),
+        ({"quota": "50/day"}, {"quota": "50/day", "burst": None}, {"burst": 1, "quota": 2}),
+    ],
+)
+def test_a_limit_that_two_variants_have_alike_is_charged_once(outer, inner, used, clock):
+    base = Limiter({"burst": "9/hour", "quota": "5/day"}, clock=clock)
+    assert nested(base.with_limits(outer), RateLimit(base.with_limits(inner), cost=2))().status_code == 200
+    found = base.with_limits({"quota": "50/day"}).peek("192.0.2.1").limits
+    assert {name: status.used for name, status in found.items()} == used
+
+
+def test_a_limit_that_has_one_key_in_two_adapters_is_charged_once(clock):
+    limiter = Limiter({"address": "2/hour", "team": "9/hour"}, clock=clock)
+    get = nested(limiter, RateLimit(limiter, key={"address": "ip", "team": "header:X-Team"}))
+    assert as_users(get, "a", "a", "a", header="X-Team") == [200, 200, 429]
 
 
 def test_where_the_status_cannot_be_known_the_charge_stays():

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 from .._core.arguments import for_decision
 from .._core.decision import CHARGING, Decision, PythonDecision
+from .._core.errors import StoreError
 from .._core.limits import Limits
 from .._core.messages import Call, Result
 from .._core.numbers import check_function, quote
-from .._limiter import workers
+from .._limiter import placement, workers
 from .._limiter.admission import Charge
 from .._limiter.backend import backend_of
 from .._limiter.bans import BanOption, read_ban_times
 from .._limiter.limiter import Limiter
 from .._limiter.reservation import reservation_of
-from .._runtime.log import WarnOnce
 from .._runtime.runtime import Runtime
 from .._shedding.shedder import OVERLOADED, LoadShedder, check_priority, check_weight
 from .addresses import Clients
@@ -36,8 +36,6 @@ NO_RULES: Any = object()  # A source for an adapter that limits nothing, and onl
 
 _DEFAULT_CLIENTS = Clients()
 _FOR_LIMITERS, _FOR_SHEDDERS = {"cost", "charge_if", "ban", "headers", "preflight"}, {"priority", "weight"}
-
-warn_of_workers = WarnOnce()
 
 
 class Options(TypedDict, total=False):
@@ -152,9 +150,9 @@ class RequestLimiter:
         held_up = request.held_up() if rules.shedder else None  # Before any wait of our own.
         charges = rules.charges(request)
         if not self._has_charged and charges:
+            _check_workers(charges[0], request)
             self._has_charged = workers.is_serving = True
             self.is_plain = not (self._functions or self._refusal)
-            _check_workers(charges[0], request)
         if group:
             for charge in charges:
                 charge.group = group
@@ -266,8 +264,8 @@ def _check_dicts(rule: Rule, limiter: Limiter) -> None:
 
 
 def _check_workers(charge: Charge, request: BaseRequest) -> None:
+    """Test clients and ASGI's bridges to WSGI also claim several processes, but they name no server."""
     environ = request.source if isinstance(request.source, Mapping) else {}
-    # Django claims several processes in all its requests under ASGI, which have no version, and in its test client's.
-    is_real = "wsgi.version" in environ and environ.get("SERVER_NAME") != "testserver"
-    if is_real and environ.get("wsgi.multiprocess") and charge.backend.family.placement.is_unplaced:
-        warn_of_workers('under this server each worker counts for itself; give the limiter store="shm://NAME"')
+    has_processes = environ.get("wsgi.multiprocess") and "SERVER_SOFTWARE" in environ
+    if has_processes and charge.backend.family.placement.is_unplaced and not placement.sandbox:
+        raise StoreError(f"this server's processes cannot share a limit that has no store; {workers.NAME_A_STORE}")

@@ -20,11 +20,11 @@ from .._core.clock import steady_now
 from .._core.decision import Decision, calls_of, is_from_fallback, parts
 from .._core.errors import StoreError
 from .._core.limits import Limit
-from .._core.messages import HIT, PEEK, SETTLE, Call
+from .._core.messages import HIT, PEEK, SETTLE, Call, CellName
 from .._core.numbers import NEVER, SECOND, Timeout
 from .._runtime import fork
 from .._runtime.background import Chore
-from .._runtime.log import WarnOnce, log
+from .._runtime.log import log
 from .._runtime.loops import current_caller
 from .._runtime.runtime import ASYNC, BLOCKING, Runtime, run_sync
 from .acquisition import Acquisition
@@ -37,7 +37,6 @@ _RENEWALS_PER_LEASE = 3
 _LONGEST_PAUSE = 1  # Seconds, so that the renewing thread ends soon after the last lease does.
 
 _lock = fork.lock()
-_warn_of_variant = WarnOnce()
 
 
 class Terms(NamedTuple):
@@ -54,7 +53,7 @@ class Terms(NamedTuple):
 class Charge:
     decision: Decision  # Once the limiter has answered. A charge that an earlier one covers has none.
     next_call: Decision | None = None  # What the next call would be told, if that was looked up.
-    joined: tuple[Charge, ...] = ()  # Later charges to the same limiter and key. The highest cost of them all counts.
+    joined: tuple[Charge, ...] = ()  # Later charges to any of its cells. The highest cost of them all counts.
     group: object = None  # Charges with the same one are given back if any of them is refused.
 
     def __init__(self, backend: Backend, key: Any, cost: Any, terms: Terms = Terms()) -> None:  # noqa: B008
@@ -78,10 +77,29 @@ class Charge:
             costs[call.limit.name] = call.cost if final is None else final
         return costs
 
-    def budget(self, outcome: Any = None) -> dict[str, int]:
-        """The highest that it or any that have joined it ask."""
-        asked = [each.asked(outcome) for each in (self, *self.joined)]
-        return {name: max(each[name] for each in asked) for name in asked[0]}
+    def budget_for(self, other: Charge, outcome: Any = None) -> dict[str, int]:
+        """Under each of the other's limits: the highest that it, or any that have joined it, ask of that cell."""
+        highest: dict[CellName, int] = {}
+        for each in (self, *self.joined):
+            asked = each.asked(outcome)
+            for call in each.calls():
+                highest[call.cell] = max(highest.get(call.cell, 0), asked[call.limit.name])
+        return {call.limit.name: highest.get(call.cell, 0) for call in other.calls()}
+
+    def shares_a_cell_with(self, other: Charge) -> bool:
+        """Under two sets of numbers, a cell would drain and renew by one of them, and so cannot keep the other."""
+        if self.backend.family is not other.backend.family:
+            return False
+        own = {call.cell: call.limit.algorithm for call in self.calls()}
+        shared = [call for call in other.calls() if call.cell in own]
+        for call in shared:
+            if call.limit.algorithm != own[call.cell]:
+                raise ValueError(
+                    f"a request meets the limit {call.limit.name!r} under one key as {own[call.cell]} and as "
+                    f"{call.limit.algorithm}, and with_limits keeps one count for both; apply only one of them to a "
+                    "route, or make the second a Limiter of its own"
+                )
+        return bool(shared)
 
 
 class Admission:
@@ -148,22 +166,16 @@ class Admission:
         return charge.decision
 
     def _first_of_budget(self, charge: Charge) -> Charge | None:
-        """An earlier charge to the same limiter and key. Only the first that a handler makes may share an adapter's."""
+        """An earlier charge to any of its cells. Only the first that a handler makes may share an adapter's."""
         for earlier in self.shadows if charge.terms.shadow else [each for each in self.charges if each.is_admitted]:
-            if earlier.backend.family is not charge.backend.family or earlier.key != charge.key:
-                continue
-            if earlier.backend is not charge.backend:
-                _warn_of_variant(
-                    "a request is charged twice under one key, by a limiter and by its with_limits(); "
-                    "give the outer adapter another key, or a limiter with another name"
-                )
-            elif not (charge.terms.by_handler and any(each.terms.by_handler for each in (earlier, *earlier.joined))):
+            is_repeat = charge.terms.by_handler and any(each.terms.by_handler for each in (earlier, *earlier.joined))
+            if not is_repeat and earlier.shares_a_cell_with(charge):
                 return earlier
         return None
 
     async def _top_up(self, runtime: Runtime, first: Charge | None, charge: Charge) -> Decision | None:
         """Charges what is asked beyond the first's budget and the leases already held. None if the first covers it."""
-        paid = (first.budget() if first else {}) | self._leases_held_for(charge)
+        paid = (first.budget_for(charge) if first else {}) | self._leases_held_for(charge)
         if not paid:
             return await charge.backend.decide(runtime, HIT, charge.key, charge.cost)
         rest = {name: max(0, cost - paid.get(name, 0)) for name, cost in charge.asked().items()}
@@ -257,7 +269,7 @@ async def _run_all(steps: Sequence[Callable[[], Awaitable[object]]]) -> None:
 
 async def _settle(first: Charge, charge: Charge, runtime: Runtime, outcome: Any) -> None:
     """For what the whole budget still asks, unless the charge has been settled by hand."""
-    asked, own, owed = charge.asked(), charge.asked(outcome), first.budget(outcome)
+    asked, own, owed = charge.asked(), charge.asked(outcome), first.budget_for(charge, outcome)
     final = {name: min(max(cost, own[name]), owed[name]) for name, cost in asked.items()}
     if final != asked and not reservation_of(charge.decision).is_settled:
         await charge.backend.settle(runtime, charge.decision, final)

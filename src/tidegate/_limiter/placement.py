@@ -47,7 +47,10 @@ class Placement:
         if not self.is_unplaced or sandbox or (server := workers.server_process()) is None:
             return False
         if self.origin and self.origin.is_ambiguous:
-            raise StoreError(f"workers cannot tell which of the limiters that one line makes is which; {workers.CURE}")
+            raise StoreError(
+                "workers cannot tell which of the limiters that one line makes is which; "
+                f"make it once, at start-up, or {workers.NAME_A_STORE}"
+            )
         with _lock:
             self._store = workers.table_of(server)
             self.capabilities, self.is_unplaced = self._store.capabilities, False

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from .._core.errors import StoreError
 from .._stores import BaseStore, store_for
 
-CURE = 'make it once, at start-up, or give it name= and store="shm://NAME"; store="memory://" counts in each worker'
+NAME_A_STORE = 'give it name= and store="shm://NAME"; store="memory://" counts in each worker'
 
 _LOCK = "+lock"  # After the table's path. All that use the table hold this file, so a free one marks litter.
 
@@ -96,7 +96,7 @@ def _is_worker(process: dict[str, Any]) -> bool:
 def table_of(server: int) -> BaseStore:
     """It is removed when the server ends or, if all is killed, when the next one starts."""
     if not hasattr(os, "fork"):
-        raise StoreError(f"on this system, workers cannot share a limiter that has no store; {CURE}")
+        raise StoreError(f"on this system, workers cannot share a limiter that has no store; {NAME_A_STORE}")
     import fcntl
     import subprocess
 
