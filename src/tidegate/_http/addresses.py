@@ -18,6 +18,7 @@ Network: TypeAlias = IPv4Network | IPv6Network
 HeaderReader: TypeAlias = Callable[[str], str | None]
 
 _LONGEST = 100
+_LONGEST_KEPT = 500
 _MOST_KNOWN = 16_384
 _WITH_PORT = re.compile(r"\[([^\]]*)\](?::[\w.-]*)?|([\d.]+):[\w.-]*")
 USUAL_HEADERS = ("x-forwarded-for", "forwarded", "x-real-ip")
@@ -56,7 +57,7 @@ class Recent(dict[K, T]):
     def keep(self, key: K, value: T, length: int) -> T:
         if len(self) >= self._most:
             self.clear()
-        if length <= 500:
+        if length <= _LONGEST_KEPT:
             self[key] = value
         return value
 

@@ -20,7 +20,7 @@ from .._runtime.runtime import ASYNC, BLOCKING, Runtime, run_sync
 from .._shedding.shedder import HeldPlace
 from .addresses import Clients
 from .headers import Headers, Raised, Refusal, RequestRefused, as_text, binding, limit_headers, refuse, retry_header
-from .rule_set import Passed
+from .rule_set import BACKEND, DECISION, Passed
 
 KEY = "tidegate.exchange"  # In a scope or an environ.
 SERVER_ERROR = 500
@@ -102,28 +102,26 @@ class Exchange(Admission):
         return refuse(error.decision, self.custom_refusal(error.decision) if self.custom_refusal else None)
 
     def headers(self) -> Headers:
-        shown = self._shown()
-        return limit_headers(self.style, shown)
-
-    def _shown(self) -> Sequence[Charge | Raised]:
-        return (*self.charges, *self._ended_by)
+        self.unfold()
+        return limit_headers(self.style, (*self.charges, *self._ended_by))
 
     def with_headers(self, own: Iterable[Any], is_text: bool = False) -> list[Any]:
         """As the response begins: its own headers, and those of ours that it has not set."""
         self.has_responded = True
         if self.passed:
-            return x_ratelimit_adder(self.passed[0])(own, is_text)
-        ours, shown = self.headers(), self._shown()
-        if shown and not shown[-1].decision:  # The application may have made the refusal.
-            ours += retry_header(shown[-1].decision)
+            return x_ratelimit_adder(self.passed[DECISION])(own, is_text)
+        ours = self.headers()
+        for last in self._ended_by or self.charges[-1:]:
+            if not last.decision:  # The application may have made the refusal.
+                ours += retry_header(last.decision)
         headers = list(own)
         own_names = [name.lower() for name, _ in headers]  # No set, since one may be a bytearray.
         return headers + [header for header in (as_text(ours) if is_text else ours) if header[0] not in own_names]
 
     def decision(self, limiter: Limiter | None) -> Decision | None:
         """The limiter's latest or, with none, the one that binds."""
-        if self.passed and (limiter is None or backend_of(limiter) is self.passed[2]):
-            return self.passed[0]
+        if self.passed and (limiter is None or backend_of(limiter) is self.passed[BACKEND]):
+            return self.passed[DECISION]
         if limiter is None:
             return binding(self.charges).decision if self.charges else None
         own = [each for each in self.charges if each.backend.family is backend_of(limiter).family]

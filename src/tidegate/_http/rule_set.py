@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
 from .._core.decision import Decision
 from .._core.keys import canonical
@@ -99,7 +99,10 @@ class Shortcut:
         return (decision, self, backend, key, group) if path and decision else None
 
 
-Passed: TypeAlias = tuple[Decision, Shortcut, Backend, Any, object]  # The last two are the key and the group.
+# The last two are the key and the group. A NamedTuple would take a twentieth of the middleware's time to make.
+Passed: TypeAlias = tuple[Decision, Shortcut, Backend, Any, object]
+DECISION: Final = 0
+BACKEND: Final = 2
 
 
 class RuleSet:

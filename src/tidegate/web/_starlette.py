@@ -13,6 +13,7 @@ from .._core.decision import Decision
 from .._http.exchange import KEY, Exchange, exchange_of
 from .._http.headers import Refusal, RequestRefused, as_text
 from .._http.request_limiter import Handler, RequestLimiter
+from .._http.rule_set import DECISION
 from .._runtime.runtime import Runtime
 from ._scope import POLICY_VIOLATION, Scope, ScopeRequest, pass_by_address
 
@@ -54,7 +55,7 @@ def pass_first(limiter: RequestLimiter, connection: Any, group: object = None) -
     if not exchange or exchange.passed or exchange.clients or exchange.has_responded:
         return None
     exchange.passed = passed = pass_by_address(limiter, scope, scope.get("app"), group)
-    return passed[0] if passed else None
+    return passed[DECISION] if passed else None
 
 
 def handler_for(runtime: Runtime, connection: Any) -> Handler:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, cast
 
@@ -107,16 +108,16 @@ class _FlaskRefusal(RequestRefused, HTTPException):
 def _response_for(refusal: Refusal) -> Any:
     """The application's handler for that status makes it. A handler for all errors does not."""
     response = _FlaskRefusal(refusal).response
-    if refusal.is_custom or not _handled_by_app(refusal.status):
-        return response
     kind: Any = default_exceptions[refusal.status]
-    return flask.current_app.handle_http_exception(kind(response=response, retry_after=refusal.wait))
+    if refusal.is_custom or not (shape := _handlers_for(refusal.status).get(kind)):
+        return response
+    return flask.current_app.ensure_sync(shape)(kind(response=response, retry_after=refusal.wait))
 
 
-def _handled_by_app(status: int | None) -> list[type[Exception]]:
-    """The errors with that status for which this request has a handler."""
+def _handlers_for(status: int | None) -> dict[type[Exception], Any]:
+    """This request's handlers for the errors with that status. The innermost blueprint's come first."""
     handlers = flask.current_app.error_handler_spec
-    return [kind for name in (*flask.request.blueprints, None) for kind in handlers[name][status]]
+    return dict(ChainMap(*[handlers[name][status] for name in (*flask.request.blueprints, None)]))
 
 
 def handler_for(runtime: Runtime, native: Any) -> Handler:
@@ -142,7 +143,7 @@ def _see_responses() -> None:
 def _handle_user_exception(app: flask.Flask, *arguments: Any) -> Any:
     """Answers a view's `RateLimited`. The decorator never meets the application, so it can register no handler."""
     if isinstance(error := arguments[-1], RateLimited):
-        has_handler = any(issubclass(kind, RateLimited) and isinstance(error, kind) for kind in _handled_by_app(None))
+        has_handler = any(issubclass(kind, RateLimited) and isinstance(error, kind) for kind in _handlers_for(None))
         if isinstance(error, RequestRefused) or not has_handler:
             return _response_for(_exchange().refusal_for(error))
     return _ask_handlers(app, *arguments)
