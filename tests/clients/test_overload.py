@@ -39,9 +39,24 @@ def batch(here, calls, is_paced=True):
     return 1 - len(served) / calls, len(served) / (here.clock.now - START)
 
 
-def test_a_server_that_refuses_what_it_has_no_room_for(world):
-    lost, rate = batch(world(slots=SLOTS), 200)
+@pytest.mark.parametrize(("slots", "calls"), [(SLOTS, 200), (32, 600)])
+def test_a_server_that_refuses_what_it_has_no_room_for(world, slots, calls):
+    lost, rate = batch(world(slots=slots), calls)
+    assert lost <= 0.02 and rate >= 0.85 * slots / LATENCY
+
+
+def test_a_slow_server_whose_calls_differ_in_length(world):
+    here = world(slots=SLOTS, queues=True, patience=6, seed=1)
+    here.provider.spread = 0.3, 1.7
+    lost, rate = batch(here, 200)
     assert lost <= 0.02 and rate >= 0.85 * CAPACITY
+
+
+def test_quick_calls_that_end_first_are_not_taken_for_the_latency_with_no_queue(world):
+    here = world(patience=10, seed=1)
+    here.provider.spread = 0.3, 1.7
+    lost, rate = batch(here, 600)
+    assert not lost and 600 / rate <= 600 * LATENCY / 64 + 4 * LATENCY  # For the start and the last calls.
 
 
 @pytest.mark.parametrize("calls", [200, 500])
