@@ -60,6 +60,20 @@ def test_the_decisions_are_the_same(foreign):
     assert " passed" in said and "skipped" not in said
 
 
+def test_work_in_the_background_does_not_bring_back_a_store_that_was_removed(foreign):
+    program = f"""
+import tidegate
+from tidegate._limiter.outages.errands import Errands
+store = tidegate.open_store({URL!r})
+tidegate.Limiter("9/hour", store=store, name="n").hit()
+print(tidegate.remove_store("shm://shop"))
+store.shared_instance(Errands).count_fleets()
+store.shared_instance(Errands).leave()
+print(tidegate.remove_store("shm://shop"))
+"""
+    assert printed(foreign, "-c", program).split() == ["True", "False"]
+
+
 def test_it_can_be_pickled_and_removed_and_ignores_prefetch(foreign):
     program = f"""
 import pickle, tidegate

@@ -9,8 +9,8 @@ import sqlite3
 import sys
 import sysconfig
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from operator import methodcaller
 from typing import ClassVar, TypeVar
@@ -253,6 +253,14 @@ class PortableShmStore(SqliteStore):
         except OSError as error:
             raise StoreError(f"cannot make {self._folder}: {error.strerror}") from None
         return super()._connect()
+
+    @contextmanager
+    def _errand(self) -> Iterator[None]:
+        """Only a decision makes the file again, or work in the background would bring back a store that was removed."""
+        with super()._errand(), self._lock:
+            if not (self._connection or os.path.exists(self._path)):
+                raise Outage("it has been removed")
+            yield
 
     @classmethod
     def remove(cls, folder: str) -> None:
