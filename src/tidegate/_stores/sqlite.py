@@ -9,8 +9,8 @@ import sqlite3
 import sys
 import sysconfig
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from operator import methodcaller
 from typing import ClassVar, TypeVar
@@ -254,13 +254,19 @@ class PortableShmStore(SqliteStore):
             raise StoreError(f"cannot make {self._folder}: {error.strerror}") from None
         return super()._connect()
 
-    @contextmanager
-    def _errand(self) -> Iterator[None]:
-        """Only a decision makes the file again, or work in the background would bring back a store that was removed."""
-        with super()._errand(), self._lock:
-            if not (self._connection or os.path.exists(self._path)):
-                raise Outage("it has been removed")
-            yield
+    def _is_removed(self) -> bool:
+        """Only a decision makes the file again, or work in the background would bring it back. Hold the lock."""
+        return not (self._connection or os.path.exists(self._path))
+
+    def read_blobs(self, names: Sequence[str]) -> list[bytes | None]:
+        with self._lock:
+            return [None] * len(names) if self._is_removed() else super().read_blobs(names)
+
+    def update_blob(self, name: str, change: BlobChange, durable: bool = False) -> None:
+        with self._lock:
+            if self._is_removed():
+                raise Outage(f"{self.label} has been removed")
+            super().update_blob(name, change, durable)
 
     @classmethod
     def remove(cls, folder: str) -> None:
