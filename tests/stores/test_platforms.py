@@ -113,9 +113,11 @@ def test_serve_and_the_commands(foreign, tmp_path):
     with Program("python", "-m", "tidegate", "serve", policy, "--port", "PORT", **foreign) as server:
         assert [is_allowed("192.0.2.1") for _ in range(7)] == [True] * 5 + [False] * 2
         command("ban", "192.0.2.2", "--for", "1 hour")
-        assert not is_allowed("192.0.2.2")
-        refused = [{"key": "192.0.2.1", "count": 2}, {"key": "192.0.2.2", "count": 1}]
-        eventually(lambda: json.loads(command("top", "--json"))["rules"]["all"]["refused"] == refused)
+        # The first may meet the ban in its cell, before the server's list has it, and then counts as merely refused.
+        assert [is_allowed("192.0.2.2") for _ in range(2)] == [False, False]
+        rules = eventually(lambda: "*" in (found := json.loads(command("top", "--json"))["rules"]) and found)
+        assert rules["all"]["refused"][0] == {"key": "192.0.2.1", "count": 2}
+        assert [each["key"] for each in rules["*"]["banned"]] == ["192.0.2.2"]
         assert "tidegate_decisions_total" in httpx.get(f"{server.url}/metrics").text
 
 

@@ -431,6 +431,12 @@ class Program(Server):
         self.url = f"http://127.0.0.1:{self.port}"
         search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         self.environment = {"HOME": str(self.folder), "PYTHONPATH": search_path} | environment
+        # A worker that is starting can miss the signal to stop, and its server then waits this long to kill it.
+        self.environment |= {
+            "GUNICORN_CMD_ARGS": "--graceful-timeout 10",
+            "GRANIAN_WORKERS_KILL_TIMEOUT": "10",
+            "UWSGI_WORKER_RELOAD_MERCY": "10",
+        }
 
     def command(self):
         return [word.replace("PORT", str(self.port)) for word in self.words]
