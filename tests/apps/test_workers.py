@@ -15,7 +15,7 @@ import pytest
 from tidegate._stores.shm import path_of
 
 from tests.support.http import storm
-from tests.support.servers import ROOT, Nginx, Program, eventually
+from tests.support.servers import ROOT, Nginx, Program, eventually, run_python
 
 pytestmark = pytest.mark.process
 
@@ -136,6 +136,42 @@ def test_the_next_server_removes_what_a_killed_one_left(tmp_path):
     with running(APP, f"{GUNICORN} app:app", tmp_path) as server:
         assert httpx.get(server.url + "/shared", timeout=30).status_code == 200
     assert not any(path.exists() for path in litter)
+
+
+# Another worker takes its step just before this one's first lock of that kind.
+OVERTAKEN = """
+import fcntl, os, sys
+from tidegate._limiter import workers
+from tidegate._stores.shm import path_of
+
+server, flock = os.getpid(), fcntl.flock
+path = path_of(f"workers-{os.stat('/proc/self/ns/pid').st_ino}-{server}.table")
+
+def sweep():
+    workers._remove_litter(path)
+
+def start():
+    workers.table_of(server)
+
+def overtaken(file, kind):
+    if kind & getattr(fcntl, sys.argv[1]):
+        fcntl.flock = flock
+        other()
+    flock(file, kind)
+
+own, other = (start, sweep) if sys.argv[1] == "LOCK_SH" else (sweep, start)
+if own is sweep:  # A killed server with the same id has left this.
+    os.close(os.open(path + "+lock", os.O_CREAT, 0o600))
+fcntl.flock = overtaken
+own()
+print(fcntl.flock is flock, os.path.exists(path), os.path.exists(path + "+lock"))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the table's name has Linux's namespace in it")
+@pytest.mark.parametrize("lock", ["LOCK_SH", "LOCK_EX"])
+def test_workers_that_start_together_do_not_take_a_live_table_for_litter(lock):
+    assert run_python(OVERTAKEN, lock) == "True True True"
 
 
 @pytest.mark.parametrize("framework", ["fastapi", "flask", "django"])

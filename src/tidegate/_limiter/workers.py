@@ -107,8 +107,12 @@ def table_of(server: int) -> BaseStore:
     namespace = os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns/pid") else 0
     path = path_of(name := f"workers-{namespace}-{server}.table")
     _remove_litter(path[: path.rindex(name)] + "workers-*.table")
-    lock = open_private(path + _LOCK, os.O_CREAT | os.O_APPEND)
-    fcntl.flock(lock, fcntl.LOCK_SH)
+    while True:
+        lock = open_private(path + _LOCK, os.O_CREAT | os.O_APPEND)
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        if os.fstat(lock).st_nlink:
+            break
+        os.close(lock)  # Until it was held, it looked like litter, and another process has removed it.
     os.write(lock, b".")
     if os.lseek(lock, 0, os.SEEK_CUR) == 1:  # This process is the first.
         python = os.path.join(sys.base_prefix, "bin", "python3")  # Under uWSGI, sys.executable is uWSGI.
@@ -126,5 +130,8 @@ def _remove_litter(pattern: str) -> None:
     for lock in glob.glob(f"{pattern}*{_LOCK}"):
         with suppress(OSError), open(lock, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            for path in glob.glob(glob.escape(lock.removesuffix(_LOCK)) + "*"):
+            if not os.fstat(file.fileno()).st_nlink:  # Another process was quicker, and may have a new table there.
+                continue
+            paths = glob.glob(glob.escape(lock.removesuffix(_LOCK)) + "*")
+            for path in sorted(paths, key=lambda path: path == lock):  # Once the lock is gone, a worker may go ahead.
                 (shutil.rmtree if os.path.isdir(path) else os.unlink)(path)
