@@ -120,6 +120,7 @@ def ports(tmp_path_factory):
             for name, words in commands.items()
         }
         config = re.search(r"```nginx\n(.*?)```", DOCS, re.DOTALL)[1].replace("listen 80", "listen PORT")
+        config = config.replace("timeout 1s", "timeout 30s")  # After that, nginx lets a request pass unasked.
         for name in ("h11", "httptools", "gunicorn"):
             own = re.sub(
                 r":(8080|8000)", lambda port, name=name: f":{ports['serve' if port[1] == '8080' else name]}", config

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import socket
 import ssl
+import threading
 import uuid
 from contextlib import ExitStack, contextmanager
 
@@ -25,20 +26,21 @@ from tidegate.clients.aiohttp import Middleware
 from tidegate.clients.requests import Adapter
 from tidegate.testing import isolated
 
+from tests.support.limiters import settled
 from tests.support.servers import Site, free_port, self_signed
 
 pytestmark = pytest.mark.server
 
 FAILURES = (httpx.HTTPError, httpx2.HTTPError, requests.RequestException, aiohttp.ClientError)
 LONG_BODY = (200, {}, bytes(20_000_000))
-BRIEF = 0.1  # Seconds to wait for what will never come.
+BRIEF, AMPLE = 0.1, 20  # Seconds to wait for what will never come, and for what will.
 
 
 class Client:
     """It has one connection. `open` gives a response whose body is unread."""
 
-    def __init__(self, kind, stack, limiter, proxy=None, patience=20, **options):
-        self.runner, self.proxy, self.patience = stack.enter_context(asyncio.Runner()), proxy, patience
+    def __init__(self, kind, stack, limiter, proxy=None, **options):
+        self.runner, self.proxy = stack.enter_context(asyncio.Runner()), proxy
         self.kind, options = kind, {"key": "k", "cost": {"tokens": 30_000}} | options
         self.session = self.run(self.start(limiter, options))
         stack.callback(self.close, self.session)
@@ -46,12 +48,19 @@ class Client:
     def run(self, result):
         return self.runner.run(result) if asyncio.iscoroutine(result) else result
 
-    def open(self, url):
-        return self.run(self.send(url))
+    def open(self, url, to_connect=AMPLE, to_read=AMPLE):
+        return self.run(self.send(url, to_connect, to_read))
 
-    def cancel(self, url):
-        with pytest.raises(TimeoutError):
-            self.run(asyncio.wait_for(self.send(url), BRIEF))
+    def cancel(self, url, once=lambda: True):
+        async def cancel():
+            call = asyncio.ensure_future(self.send(url))
+            await asyncio.sleep(BRIEF)
+            await settled(once)
+            call.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await call
+
+        self.run(cancel())
 
     def close(self, thing):
         self.run(thing.close())
@@ -61,12 +70,13 @@ class Httpx(Client):
     def start(self, limiter, options):
         module, library, name = self.kind
         self.is_async = name == "AsyncClient"
-        settings = {"limits": library.Limits(max_connections=1), "timeout": self.patience, "proxy": self.proxy}
+        settings = {"limits": library.Limits(max_connections=1), "proxy": self.proxy}
         client = getattr(library, name)(trust_env=False, verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), **settings)
         return module.pace(client, limiter, **options)
 
-    def send(self, url, **options):
-        return self.session.send(self.session.build_request("POST", url, **options), stream=True)
+    def send(self, url, to_connect=AMPLE, to_read=AMPLE, **options):
+        timeout = self.kind[1].Timeout(AMPLE, connect=to_connect, pool=to_connect, read=to_read)
+        return self.session.send(self.session.build_request("POST", url, timeout=timeout, **options), stream=True)
 
     def close(self, thing):
         self.run(thing.aclose() if self.is_async else thing.close())
@@ -79,20 +89,20 @@ class Requests(Client):
         session.adapters = {"": Adapter(limiter, **options)}
         return session
 
-    def send(self, url):
-        return self.session.post(url, stream=True, timeout=self.patience)
+    def send(self, url, to_connect=AMPLE, to_read=AMPLE):
+        return self.session.post(url, stream=True, timeout=(to_connect, to_read))
 
 
 class Aiohttp(Client):
     async def start(self, limiter, options):
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=1, resolver=aiohttp.ThreadedResolver()),
-            timeout=aiohttp.ClientTimeout(connect=self.patience, sock_read=self.patience),
             middlewares=[Middleware(limiter, **options)],
         )
 
-    async def send(self, url):
-        return await self.session.post(url, proxy=self.proxy)
+    async def send(self, url, to_connect=AMPLE, to_read=AMPLE):
+        timeout = aiohttp.ClientTimeout(connect=to_connect, sock_read=to_read)
+        return await self.session.post(url, proxy=self.proxy, timeout=timeout)
 
     def close(self, thing):
         async def close():
@@ -214,9 +224,9 @@ def untrusted_site(folder):
         yield site.url.replace("http:", "https:")
 
 
-def fails(client, url):
+def fails(client, url, **timeouts):
     with pytest.raises(FAILURES):
-        client.open(url)
+        client.open(url, **timeouts)
 
 
 def test_a_refused_connection_is_refunded(connect, limiter, dead):
@@ -245,14 +255,14 @@ def test_an_unknown_host_is_refunded(connect, limiter, monkeypatch):
 def test_a_failed_handshake_is_refunded(connect, limiter, silent, tmp_path):
     with untrusted_site(tmp_path) as url:
         fails(connect(limiter), url)
-    fails(connect(limiter, patience=BRIEF), f"https://{silent}")
+    fails(connect(limiter), f"https://{silent}", to_connect=BRIEF)
     assert used(limiter) == usage(unsent=2)
 
 
 def test_a_proxy_that_gives_no_way_through_is_refunded(connect, limiter, site, silent, dead):
     fails(connect(limiter, proxy=dead), site.url)
     fails(connect(limiter, proxy=site.url), f"https://{silent}")  # It knows no CONNECT.
-    fails(connect(limiter, proxy=f"http://{silent}", patience=BRIEF), f"https://{silent}")
+    fails(connect(limiter, proxy=f"http://{silent}"), f"https://{silent}", to_connect=BRIEF, to_read=BRIEF)
     assert used(limiter) == usage(unsent=3)
 
 
@@ -264,9 +274,9 @@ def test_an_unsupported_url_is_refunded(connect, limiter, silent):
 @pytest.mark.parametrize("connect", [*HTTPX, "aiohttp"], indirect=True)
 def test_a_call_that_got_no_connection_from_the_pool_is_refunded(connect, limiter, site):
     site.script = [LONG_BODY]
-    client = connect(limiter, patience=5 * BRIEF)
+    client = connect(limiter)
     response = client.open(site.url)
-    fails(client, site.url)
+    fails(client, site.url, to_connect=BRIEF)
     assert used(limiter) == usage(sent=1, unsent=1, calls=1)
     client.close(response)
 
@@ -277,7 +287,10 @@ def test_a_cancelled_call_is_refunded_until_it_is_sent(swept, connect, limiter, 
     client = connect(limiter)
     client.cancel(f"https://{silent}")
     assert used(limiter) == usage(unsent=1)
-    client.cancel(f"http://{silent}")
+    may_answer = threading.Event()
+    site.answer = lambda path, body: may_answer.wait(60) and (200, {}, b"")
+    client.cancel(site.url, once=lambda: site.seen)
+    may_answer.set()
     assert used(limiter) == usage(sent=1, unsent=1)
     site.script = [LONG_BODY]
     response = client.open(site.url)
@@ -290,7 +303,7 @@ def test_a_call_that_may_have_arrived_stays_charged(connect, limiter, site, sile
     site.answer = None  # It hangs up.
     fails(connect(limiter), site.url)
     fails(connect(limiter, proxy=site.url), dead)
-    fails(connect(limiter, patience=BRIEF), f"http://{silent}")
+    fails(connect(limiter), f"http://{silent}", to_read=BRIEF)
     assert used(limiter) == usage(sent=3)
 
 

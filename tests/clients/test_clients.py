@@ -182,7 +182,7 @@ def test_a_response_that_a_cancelled_call_never_sees_is_closed(redis_url):
         with pytest.raises(asyncio.CancelledError):
             await asyncio.create_task(transport.handle_async_request(httpx.Request("GET", "http://server")))
 
-    limiter = Limiter({"calls": Concurrent(1)}, store=redis_url, name="cancelled-call")
+    limiter = Limiter({"calls": Concurrent(1)}, store=f"{redis_url}?timeout=20", name="cancelled-call")
     refusal = httpx.Response(429, headers={"Retry-After": "1"}, content=trickle([b"no"]))
     asyncio.run(main())
     assert refusal.is_closed and limiter.peek("k").limits["calls"].used == 0

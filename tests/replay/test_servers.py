@@ -101,7 +101,8 @@ def log_of(start, log_format):
         eventually(lambda: send(server.port, "127.0.0.1", "GET", "/ready") == 200)
         for sender in [BUSY] * 5 + [QUIET] * 2:
             assert send(server.port, sender, "POST", target) == 200
-        eventually(lambda: sum(QUIET in line for line in server.log.splitlines()) == 2)
+        # A request is logged after its response, so the lines may come in any order.
+        eventually(lambda: sum(BUSY in line or QUIET in line for line in server.log.splitlines()) == 7)
         return server.log
 
 

@@ -42,7 +42,7 @@ def test_a_ban_holds_through_an_edit_a_freeze_and_a_restart_until_it_is_lifted(p
         return [ban["key"] for ban in json.loads(capsys.readouterr().out)]
 
     with Redis() as redis:
-        text = POLICY.replace("STORE?timeout=20", f"{redis.url}?timeout=1").replace("100/hour", "100000/hour")
+        text = POLICY.replace("STORE?timeout=20", f"{redis.url}?timeout=4").replace("100/hour", "100000/hour")
         path.write_text(text)
         with (
             serving(path, "--workers", "4", "--log-format", "json") as server,
@@ -66,7 +66,7 @@ def test_a_ban_holds_through_an_edit_a_freeze_and_a_restart_until_it_is_lifted(p
                 hashlib.sha256(path.read_bytes()).hexdigest()[:12]
             }
             with redis.frozen():
-                assert statuses(3) == {429}
+                assert statuses(3) | statuses(1) == {429}  # Until the workers find it down, and after that.
             redis.stop()
             assert statuses(1) == {429}
             redis.start()

@@ -7,6 +7,7 @@ import re
 import signal
 import socket
 import subprocess
+import time
 
 import httpx
 import pytest
@@ -42,6 +43,7 @@ def test_workers_share_one_limit_and_one_set_of_metrics(served):
         200: 100,
         429: 200,
     }
+    eventually(lambda: counted() - before >= 200)  # A worker counts a decision just after it has answered.
     assert counted() - before == 200
     assert httpx.get(f"{served.url}/healthz").status_code == 200
 
@@ -72,13 +74,15 @@ def test_any_method_and_a_websockets_handshake_are_decided(served):
 
 def test_check_inspect_and_reset(served, policy, capsys, monkeypatch):
     login = {"address": "2001:db8::7", "method": "post", "path": "/login/", "host": "shop.example"}
+    began = time.monotonic()
     answers = [httpx.post(f"{served.url}/check", json=login).json() for _ in range(3)]
     assert [(each["allowed"], each["status"], each["remaining"]) for each in answers] == [
         (True, 200, 1),
         (True, 200, 0),
         (False, 429, 0),
     ]
-    assert (answers[2]["rule"], answers[2]["headers"]["retry-after"]) == ("login", "7200")
+    assert answers[2]["rule"] == "login"
+    assert 0 <= 7200 - int(answers[2]["headers"]["retry-after"]) <= time.monotonic() - began
     assert main(["inspect", policy, "2001:db8::99"]) == 0
     assert re.search(r"login/hour +0 of 2 +7,[12]\d\d", capsys.readouterr().out)
     assert main(["reset", policy, "2001:db8::/64", "--rule", "login"]) == 0
@@ -213,17 +217,21 @@ def test_checks_with_no_address_are_reported_once(path):
 @pytest.mark.process
 @pytest.mark.parametrize("workers", ["1", "2"])
 def test_a_unix_socket(path, tmp_path, workers):
+    def is_listening():
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(file)) == 0
+
     path.write_text(path.read_text().replace('"127.0.0.1"', '"unix"'))
-    command = [find("tidegate"), "serve", path, "--socket", socket := tmp_path / "s", "--workers", workers]
-    with subprocess.Popen(command) as server, httpx.Client(transport=httpx.HTTPTransport(uds=str(socket))) as client:
+    command = [find("tidegate"), "serve", path, "--socket", file := tmp_path / "s", "--workers", workers]
+    with subprocess.Popen(command) as server, httpx.Client(transport=httpx.HTTPTransport(uds=str(file))) as client:
         try:
-            eventually(socket.exists)
+            eventually(is_listening)
             asked = [{"X-Forwarded-Uri": "/api/a", "X-Forwarded-For": f"192.0.2.{number}"} for number in (1, 1, 2)]
             answers = [client.get("http://tidegate/auth", headers=headers, timeout=30) for headers in asked]
         finally:
             server.terminate()
     assert [each.headers["x-ratelimit-remaining"] for each in answers] == ["99", "98", "99"]
-    assert not socket.exists()
+    assert not file.exists()
 
 
 @pytest.mark.process

@@ -50,7 +50,7 @@ def documented(heading, server, site, patience="1s"):
     config = re.search(rf"## {heading}.*?```\w+\n(.*?)```", (ROOT / "docs/server.md").read_text(), re.DOTALL)[1]
     ports = {"8080": server.port, "8081": free_port(), "8000": site.server_port}
     config = re.sub(r"(?<=:)(8080|8081|8000)", lambda port: str(ports[port[1]]), config)
-    config = config.replace("proxy_read_timeout 1s", f"proxy_read_timeout {patience}")
+    config = re.sub(r"(timeout:?) 1s", rf"\1 {patience}", config)
     if heading == "nginx":
         return Nginx(config.replace("listen 80", "add_header X-Site own always; listen PORT"))
     if heading == "Caddy":

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import ipaddress
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from starlette.endpoints import HTTPEndpoint
 
 from tidegate import Concurrent, Limiter, Policy, RateLimited, web
 from tidegate._limiter.newness import NewLimiters
+from tidegate.testing import isolated
 from tidegate.web import asgi, enforce, enforce_async, exempt, key_for, wsgi
 from tidegate.web import flask as for_flask
 from tidegate.web.fastapi import RateLimit, install
@@ -349,7 +351,8 @@ def test_fastapis_own_handler_shapes_the_refusal(way):
     app.add_exception_handler(429, lambda request, error: JSONResponse({"error": request.url.path}, error.status_code))
     app.add_middleware(asgi.RateLimitMiddleware, "1/hour") if way == "added" else install(app)
     get = asgi_client(asgi.RateLimitMiddleware(app, "1/hour") if way == "wrapped" else app)
-    _, refused = get(), get()
+    with isolated():
+        _, refused = get(), get()
     assert (refused.json(), refused.headers.get_list("retry-after")) == ({"error": "/users/1"}, ["3600"])
 
 
@@ -362,7 +365,8 @@ def test_flasks_own_handler_and_after_request_shape_the_refusal(way, handled, bo
     app.errorhandler(handled)(lambda error: ("slow down", 429))
     app.after_request(lambda response: response.headers.set("Access-Control-Allow-Origin", "*") or response)
     get = wsgi_client(app)
-    _, refused = get(), get()
+    with isolated():
+        _, refused = get(), get()
     assert refused.status_code == 429 and body in refused.text
     assert (refused.headers["access-control-allow-origin"], refused.headers["retry-after"]) == ("*", "3600")
 
@@ -562,7 +566,8 @@ def test_enforce_again_and_again_holds_one_lease(kind):
 
 
 @pytest.mark.native
-def test_a_warm_request_under_one_rule_crosses_few_files(tmp_path):
+def test_a_warm_request_under_one_rule_crosses_few_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("tidegate._policy.policy._CHECK_EVERY", 3600)
     (tmp_path / "p.toml").write_text('name = "n"\n[[rule]]\nname = "a"\nlimit = "10/hour"')
     files, sent = set(), []
 
@@ -581,6 +586,7 @@ def test_a_warm_request_under_one_rule_crosses_few_files(tmp_path):
             finally:
                 sys.setprofile(None)
 
+    gc.collect()  # Or the finalizers of what earlier tests left could run in the request.
     asyncio.run(main(asgi.RateLimitMiddleware(app, Policy.load(tmp_path / "p.toml"))))
     ours = [name for name in files if Path(name).is_relative_to(Path(web.__file__).parent.parent)]
     assert dict(sent[-1]["headers"])[b"x-ratelimit-remaining"] == b"7" and 0 < len(ours) <= 12, sorted(ours)

@@ -6,6 +6,7 @@ import http.client
 import socket
 import sys
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -195,12 +196,13 @@ def test_a_proxy_on_this_machine_may_say_when_the_request_came(kind, stamp):
     assert statuses([ask(headers=old), ask(peer="127.0.0.1", headers={"x-request-start": "soon"})]) == [200, 200]
 
 
-def test_with_nothing_set_only_a_queue_that_stands_is_cut():
+def test_with_nothing_set_only_a_queue_that_stands_is_cut(monkeypatch):
+    monkeypatch.setattr(backlog, "time", types.SimpleNamespace(time=lambda: 1_800_000_000))
     ask = build("wsgi", LoadShedder(clock=(clock := ManualClock(1))))
 
     def after(seconds, age):
         clock.advance(seconds)
-        return ask(peer="127.0.0.1", headers={"x-request-start": f"{time.time() - age:.3f}"}).status_code
+        return ask(peer="127.0.0.1", headers={"x-request-start": f"{backlog.time.time() - age:.3f}"}).status_code
 
     assert [after(0, 3), after(0.1, 3), after(1, 3), after(0, -1)] == [200, 200, 503, 200]
 
@@ -289,19 +291,27 @@ def test_a_request_that_grew_old_before_the_application_is_refused(command):
         with contextlib.closing(connection):
             return connection.getresponse().status
 
+    def unless_stalled(path):
+        """Its status, or None if a pause of the machine's may have made it old."""
+        began, answer = time.monotonic(), status(send(path))
+        return answer if answer == 200 or time.monotonic() - began < 1 else None
+
+    def status_when_fresh(path):
+        return servers.eventually(lambda: unless_stalled(path))
+
     server = servers.Program(*command.split())
     (server.folder / "busy.py").write_text(BUSY)
     with server, ThreadPoolExecutor(1) as thread:
         servers.eventually(lambda: status(send("/0")) == 200)
         (server.folder / "began").unlink()
-        first = thread.submit(status, send("/1"))
+        first = thread.submit(status_when_fresh, "/1")
         servers.eventually((server.folder / "began").exists)
         second = send("/0")
         time.sleep(1.1)  # The kernel's clock cannot be moved.
         (server.folder / "go").touch()
-        assert (first.result(), status(second), status(send("/0"))) == (200, 503, 200)
-        if "behind_middleware" in command:  # Its own time is no queue.
-            assert status(send("/0?sleep=1.1")) == 200
+        assert (first.result(), status(second), status_when_fresh("/0")) == (200, 503, 200)
+        if "behind_middleware" in command:  # Its own time is no queue, for a request that begins within 20 ms.
+            assert status_when_fresh("/0?sleep=1.1") == 200
 
 
 POLICY = """
