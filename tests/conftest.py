@@ -1,7 +1,9 @@
 import gc
+import logging
 import os
 import re
 import signal
+import threading
 import uuid
 
 import pytest
@@ -11,7 +13,7 @@ import tidegate
 from tidegate import Limiter, ManualClock, Policy, open_store, remove_store
 from tidegate._limiter import placement
 from tidegate._shedding.shedder import shedders
-from tidegate._stores import opening
+from tidegate._stores import opening, pool
 
 from tests.support import servers
 from tests.support.stores import IN_PROCESS, MARKS, MEMORY, SHARED, cases, url_of
@@ -29,6 +31,7 @@ settings.load_profile("seeded")
 # A shell's background job ignores SIGINT, and so would each process that the tests stop with it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+THREADS_OF_STORES = {f"tidegate-{name}" for name in ("probe", "carry", "track", "sweep", "sentinel")}
 NOT_QUICK = {"server", "process", "slow"}
 MARKS_OF_FIXTURES = {f"{name}_url": MARKS[name] for name in ("redis", "valkey", "cluster")}
 MARKS_OF_FIXTURES |= {"postgres": MARKS["postgres"], "server": [pytest.mark.server], "site": [pytest.mark.server]}
@@ -108,6 +111,19 @@ def no_kept_stores():
 
 
 @pytest.fixture(autouse=True)
+def no_news_of_earlier_stores():
+    """Or the line that says that one is available again would turn up in this test's log."""
+    earlier = {thread for thread in threading.enumerate() if thread.name in THREADS_OF_STORES}
+
+    def is_of_this_test(record):
+        return threading.current_thread() not in earlier
+
+    logging.getLogger("tidegate").addFilter(is_of_this_test)
+    yield
+    logging.getLogger("tidegate").removeFilter(is_of_this_test)
+
+
+@pytest.fixture(autouse=True)
 def no_lasting_shedding():
     """Or the line that says it has ended would turn up in a later test's log."""
     yield
@@ -146,6 +162,32 @@ def server():
     """A Redis of the test's own."""
     with servers.Redis() as server:
         yield server
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """For a test that needs the default timeout to meet a frozen server. While none is, a wait lasts 20 s."""
+    from tidegate._stores import postgres_session
+
+    def poller(*arguments, **options):
+        def poll(milliseconds):
+            for _ in range(80 if milliseconds else 1):
+                if (events := look(milliseconds)) or servers.Server.frozen_count:
+                    break
+            return events
+
+        look = pool.poller(*arguments, **options)
+        return poll
+
+    class Patience(pool.Patience):
+        def is_over(self, seconds):
+            return super().is_over(seconds if servers.Server.frozen_count else 20)
+
+    settings = postgres_session._settings
+    monkeypatch.setattr(postgres_session, "_settings", lambda timeout, is_local: settings(20, is_local))
+    monkeypatch.setattr(postgres_session, "poller", poller)
+    monkeypatch.setattr("tidegate._stores.redis.wire.poller", poller)
+    monkeypatch.setattr(pool, "Patience", Patience)
 
 
 @pytest.fixture(scope="session")

@@ -30,13 +30,14 @@ from tests.support.servers import RIGHTS, Memcached, Redis, Twemproxy
 from tests.support.stores import url_of
 
 MONTH = 30 * 86_400
+# The windows are long, since some tests count in them on the real clock.
 OTHER_LIMITS = [
     "10/second",
     TokenBucket("100/minute"),
     LeakyBucket("9/hour", 9),
-    FixedWindow("9/day", tz="Asia/Tokyo"),
+    FixedWindow("9/year", tz="Asia/Tokyo"),
     FixedWindow("9/month"),
-    SlidingCounter("9/hour"),
+    SlidingCounter("9/366d"),
     SlidingLog("9/week"),
     Concurrent(9),
 ]

@@ -237,16 +237,26 @@ def test_blocking_behind_a_task_of_the_same_loop_is_an_error():
 
 
 def test_ctrl_c_leaves_the_line_sound():
-    limiter = Limiter("1/hour")
+    """Python sleeps through a signal that comes just as a wait begins, so it is sent until one is heard."""
+    limiter, heard = Limiter("1/hour"), []
     limiter.hit()
+
+    def hear_once(*_):
+        if not heard:
+            heard.append(True)
+            raise KeyboardInterrupt
 
     def interrupt():
         eventually(lambda: any(queue.refusal for queue in list(limiter._backend.queues.by_name.values())))
-        os.kill(os.getpid(), signal.SIGINT)
+        eventually(lambda: heard or os.kill(os.getpid(), signal.SIGINT))
 
-    threading.Thread(target=interrupt).start()
-    with pytest.raises(KeyboardInterrupt):
-        limiter.acquire(timeout=3600)
+    usual = signal.signal(signal.SIGINT, hear_once)
+    try:
+        with ThreadPoolExecutor(1) as thread, pytest.raises(KeyboardInterrupt):
+            thread.submit(interrupt)
+            limiter.acquire(timeout=3600)
+    finally:
+        signal.signal(signal.SIGINT, usual)
     assert not limiter._backend.queues.by_name
 
 

@@ -177,7 +177,7 @@ def test_the_decorator_needs_its_limiter():
             call()
 
 
-def test_a_release_during_an_outage_is_sent_afterwards(server):
+def test_a_release_during_an_outage_is_sent_afterwards(server, patient):
     limiter = Limiter(Concurrent(3, lease=3600), store=server.url, name="n")
     eventually(lambda: not limiter.peek().degraded)
     held = [limiter.hit() for _ in range(3)]

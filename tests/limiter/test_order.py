@@ -211,14 +211,14 @@ def test_a_refund_during_a_first_visit_is_not_missed(process, monkeypatch):
 
 
 def test_long_waits_on_many_keys_do_not_poll(process):
-    limiter = process("1/hour")
+    limiter, witness = process("1/hour"), process("1/hour")
     for key in range(50):
         limiter.hit(key)
     visits = counted(warmed(limiter))
 
     async def main():
         tasks = [asyncio.ensure_future(limiter.acquire_async(key)) for key in range(50)]
-        await settled(lambda: len(priorities_posted(process("1/hour"))) == 50)
+        await settled(lambda: len(priorities_posted(witness)) == 50)
         posts = visits.count("update_blob")
         await settled(lambda: visits.count("update_blob") > posts)
         return tasks
@@ -228,7 +228,7 @@ def test_long_waits_on_many_keys_do_not_poll(process):
 
 
 @pytest.mark.server
-def test_in_an_outage_each_process_keeps_its_own_order(server):
+def test_in_an_outage_each_process_keeps_its_own_order(server, patient):
     waiter, other = (Limiter("10/hour", store=open_store(server.url), name="n") for _ in range(2))
     eventually(lambda: not waiter.hit("", 0).degraded and not other.hit("", 0).degraded)
     waiter.hit("", 5)
@@ -256,7 +256,7 @@ def test_calls_that_never_wait_post_nothing(process):
 def test_the_line_is_left_alone_once_calls_are_no_longer_refused(process):
     """These always have a queue, since each has to wait for another's visit."""
     limiter = process("1000000/s")
-    limiter.block("", 1)
+    limiter.block("", 3600)
 
     async def call():
         while True:
@@ -266,6 +266,7 @@ def test_the_line_is_left_alone_once_calls_are_no_longer_refused(process):
     async def main():
         tasks = [asyncio.ensure_future(call()) for _ in range(20)]
         await settled(lambda: limiter._backend.line._announced_at)
+        await limiter.unblock_async("")
         await settled(lambda: not limiter._backend.line.is_in_use)
         assert not any(task.done() for task in tasks)
 

@@ -164,8 +164,8 @@ def test_the_log_says_what_there_was_no_room_for(monkeypatch, caplog):
     assert "dropped 1 charges" in caplog.text
     store.fault = None
     witness = Limiter("5/hour", store=store.store, name="n")
-    eventually(lambda: sum(5 - witness.peek(key).remaining for key in range(30)) == 10)
-    assert not store.shared_instance(Errands).memory.backlogs
+    eventually(lambda: not store.shared_instance(Errands).memory.backlogs)
+    assert sum(5 - witness.peek(key).remaining for key in range(30)) == 10
 
 
 def test_calls_that_were_charged_together_in_an_outage_are_each_settled(clock):

@@ -32,6 +32,7 @@ from tidegate import (
     open_store,
 )
 from tidegate._core.messages import HIT, PEEK, TAKE
+from tidegate._limiter.blocks import listing
 from tidegate._limiter.prefetch import stocks
 from tidegate._runtime.runtime import BLOCKING
 from tidegate._stores.memory import _PythonStore
@@ -60,8 +61,10 @@ def counting(store):
 
 
 @pytest.fixture
-def process(url, clock):
-    """Makes a limiter as another process would. All have one name."""
+def process(url, clock, monkeypatch):
+    """Makes a limiter as another process would. All have one name, and none rereads the list of blocks for its age."""
+    monkeypatch.setattr(listing, "REFRESH_AFTER", 1000)
+    monkeypatch.setattr(listing, "STALE_AFTER", 1000)
     name = uuid.uuid4().hex
 
     def make(limits="100000/hour", **options):
@@ -304,10 +307,10 @@ def test_a_cancelled_call_leaves_no_charge(process, clock):
 
 
 def test_in_an_outage_the_units_in_hand_are_spent_and_then_on_error_applies(server, clock):
-    limiter = Limiter("1000/hour", store=server.url, name="n", clock=clock, prefetch=L, on_error="deny")
-    eventually(lambda: not limiter.peek().degraded)
+    url = f"{server.url}?timeout=20"
+    limiter = Limiter("1000/hour", store=url, name="n", clock=clock, prefetch=L, on_error="deny")
     burst(limiter, 50)
-    in_hand = 950 - Limiter("1000/hour", store=server.url, name="n", clock=clock).peek().remaining
+    in_hand = 950 - Limiter("1000/hour", store=url, name="n", clock=clock).peek().remaining
     server.stop()
     decisions = [limiter.hit() for _ in range(200)]
     assert [(bool(each), each.degraded) for each in decisions] == [(True, False)] * in_hand + [(False, True)] * (
@@ -393,7 +396,7 @@ def test_a_server_that_is_stopped_gives_its_units_back(sqlite_url, tmp_path, ser
     observer = Limiter({"site/day": "1000/day"}, store=sqlite_url, name="n")
     with Program(*command, "--port", "PORT") as server, httpx.Client(headers={"X-Forwarded-Uri": "/"}) as client:
         for _ in range(50):
-            client.get(f"{server.url}/auth")
+            client.get(f"{server.url}/auth", timeout=30)
         assert observer.peek().remaining < 950
     assert observer.peek().remaining == 950
 
@@ -538,10 +541,11 @@ import sys, time, tidegate
 options = {"prefetch": float(sys.argv[2])} if sys.argv[2] != "0" else {}
 limiter = tidegate.Limiter("1000/500ms", store=sys.argv[1], name="n", on_error="raise", **options)
 print(flush=True), input()
-end = time.monotonic() + 2.5
-while time.monotonic() < end:
+end, admitted = time.monotonic() + 2.5, 0
+while time.monotonic() < end or admitted <= 200:
     before = time.time_ns() // 1000
     if limiter.hit():
+        admitted += 1
         print(before, time.time_ns() // 1000)
     time.sleep(0.0003)
 """

@@ -18,6 +18,7 @@ from tidegate.web import enforce_async
 from tidegate.web.fastapi import RateLimit, install
 
 from tests.support import servers
+from tests.support.limiters import warmed
 from tests.support.servers import eventually
 from tests.support.stores import MEMORY
 
@@ -163,7 +164,7 @@ def test_all_that_a_ticket_leaves_in_redis_expires(server):
 
 
 @pytest.fixture(params=["server", "postgres"], ids=["redis", "postgres"])
-def weather(request):
+def weather(request, patient):
     """A way to make a process's limiter, and a context in which the server is frozen."""
     server = request.getfixturevalue(request.param)
 
@@ -250,10 +251,11 @@ def test_tickets_from_an_outage(weather, worker_is_first):
 @pytest.mark.parametrize("on_error", ["local", "raise"])
 def test_a_lost_reply_at_any_step_settles_once(server, on_error, lost):
     with servers.Relay(server.port) as relay:
-        worker = Limiter(JOBS, store=(store := open_store(relay.url)), name="n", on_error=on_error)
+        store = open_store(relay.url, timeout=20)
+        # Its one connection is open and no chore takes it, so the reply that is lost is the visit's own.
+        worker = warmed(Limiter(JOBS, store=store, name="n", on_error=on_error))
         api = Limiter(JOBS, store=f"{server.url}?timeout=20", name="n")
         api.settle(start(api), {"credits": 500})
-        eventually(lambda: used(worker))  # It is connected, so the reply that is lost is the visit's own.
         ticket, execute, visits = start(api), store.execute, iter(range(3))
 
         async def losing(runtime, command):

@@ -19,6 +19,7 @@ from tidegate.web.asgi import RateLimitMiddleware
 from tidegate.web.django import rate_limit
 
 from tests.support import django_apps  # noqa: F401 (it sets Django up)
+from tests.support.limiters import warmed
 from tests.support.servers import CELLS, Relay, eventually
 from tests.support.stores import every_store
 
@@ -196,8 +197,8 @@ def test_a_request_cancelled_between_two_charges_keeps_neither(server, tmp_path)
 @pytest.mark.parametrize("clock", [None, ManualClock()], ids=["real", "manual"])
 def test_a_release_whose_reply_was_lost_frees_no_other_lease(server, clock):
     with Relay(server.port) as relay:
-        limiter = Limiter(Concurrent(3, lease=3600), store=(store := open_store(relay.url)), name="n", clock=clock)
-        eventually(lambda: not limiter.peek().degraded)
+        store = open_store(relay.url, timeout=20)
+        limiter = warmed(Limiter(Concurrent(3, lease=3600), store=store, name="n", clock=clock))
         limiter.release(limiter.hit())  # The server learns both scripts.
 
         async def together():

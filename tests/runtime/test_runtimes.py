@@ -13,7 +13,7 @@ import tidegate
 from tidegate import Concurrent, Hierarchy, LeakyBucket, Limiter, RateLimited, Share, TokenBucket, open_store, web
 from tidegate.shaping import Shaper
 
-from tests.support.limiters import on
+from tests.support.limiters import on, warmed
 from tests.support.servers import CELLS, calls, free_port, run_python
 from tests.support.stores import every_store
 
@@ -107,7 +107,7 @@ def test_waiters_that_share_a_visit_go_in_order_and_each_has_its_own_charge(make
 
 
 def test_a_queue_that_is_refused_nothing_takes_few_round_trips(server, run):
-    limiter, decisions = on(server.url, "1000/hour"), []
+    limiter, decisions = warmed(on(server.url, "1000/hour")), []
     limiter.peek()
     server("CONFIG", "RESETSTAT")
 

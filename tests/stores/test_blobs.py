@@ -130,7 +130,7 @@ def test_a_failed_update_does_not_mark_the_store_as_down(sqlite_url):
 @pytest.mark.native
 def test_on_shm_a_stopped_writer_holds_up_one_blob_and_the_expired_are_swept(shm_url, monkeypatch):
     store, folder = open_store(shm_url, timeout="20ms"), Path(shm.path_of(shm_url.removeprefix("shm://")) + "+posts")
-    put(store, "held", b"1", 1)
+    put(store, "held", b"1", 30)
     (held,) = folder.iterdir()
     with shm_files.draft_of(str(held), 0):
         put(store, "other", b"2", None)

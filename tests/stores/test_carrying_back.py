@@ -13,7 +13,7 @@ from tests.support import servers
 from tests.support.limiters import burst
 from tests.support.servers import eventually, run_python
 
-pytestmark = pytest.mark.server
+pytestmark = [pytest.mark.server, pytest.mark.usefixtures("patient")]
 
 
 @pytest.fixture
@@ -173,5 +173,5 @@ def test_a_process_that_has_ended_is_no_longer_counted(server):
         while not limiter._backend.store.read_blobs(["fleet:n"])[0]:
             time.sleep(0.01)
     """
-    run_python(program, server.url)
+    run_python(program, f"{server.url}?timeout=20")
     assert open_store(server.url).read_blobs(["fleet:n"]) == [b"{}"]

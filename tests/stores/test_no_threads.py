@@ -79,7 +79,7 @@ def test_postgres_is_locked(postgres, hit):
 
 def test_a_cluster_finds_the_heir_of_a_dead_node():
     with servers.cluster("cluster-require-full-coverage no") as nodes, no_threads():
-        limiter = on(f"redis+cluster://127.0.0.1:{nodes[0].port}")
+        limiter = on(f"redis+cluster://127.0.0.1:{nodes[0].port}?timeout=20")
         key = next(key for key in range(100) if limiter.hit(key) and nodes[1]("KEYS", CELLS))
         (stored,) = nodes[1]("KEYS", CELLS)
         slot, heir = nodes[0]("CLUSTER", "KEYSLOT", stored), nodes[2]("CLUSTER", "MYID")

@@ -67,7 +67,7 @@ def test_a_local_charge_is_settled_locally(nowhere):
 
 @each_way
 @pytest.mark.parametrize("was_connected", [True, False])
-def test_a_frozen_server_is_asked_once_and_taken_back(server, hit, was_connected, caplog):
+def test_a_frozen_server_is_asked_once_and_taken_back(server, patient, hit, was_connected, caplog):
     limiter = connected(server.url) if was_connected else Limiter("5/hour", store=server.url, name="n")
     caplog.clear()
     with server.frozen():
@@ -83,7 +83,7 @@ def test_a_frozen_server_is_asked_once_and_taken_back(server, hit, was_connected
 @each_way
 def test_a_request_whose_reply_was_lost_is_not_sent_again(server, hit):
     with Relay(server.port) as relay:
-        limiter = connected(relay.url)
+        limiter = connected(f"{relay.url}?timeout=20")
         relay.swallow = True
         assert hit(limiter).degraded
         relay.swallow = False
@@ -115,7 +115,7 @@ def test_a_stalled_event_loop_is_not_an_outage(server, was_connected):
     ids=["full", "replica", "revoked"],
 )
 def test_a_server_that_stops_taking_writes_is_an_outage(server, cause, cure):
-    limiter = connected(server.url)
+    limiter = connected(f"{server.url}?timeout=20")
     server(*cause)
     assert limiter.hit().degraded
     server(*cure)

@@ -75,6 +75,8 @@ def test_a_flood_gets_past_no_ban(url, limiter_on):
 def test_floods_from_three_workers_share_the_limit(url, limiter_on):
     name = uuid.uuid4().hex
     limiters = [limiter_on(url, "600/minute", name=name) for _ in range(3)]
+    for limiter in limiters:
+        limiter._backend.store.longest_wait = 60
     with ThreadPoolExecutor(3) as threads:
         floods = list(threads.map(lambda limiter: gather(limiter, [""] * 400), limiters))
     assert outcome([each for flood in floods for each in flood]) == (600, 0)

@@ -113,7 +113,7 @@ for _ in range(8):
 os.close(write)
 print(sorted(os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(8)))
 """
-    assert run_python(source, f"{shm_url}?size=4MB") == str([10] * 5 + [11] * 3)
+    assert run_python(source, f"{shm_url}?timeout=20&size=4MB") == str([10] * 5 + [11] * 3)
     assert list(path.parent.glob(f"{path.name}*")) == [path]
     assert path.stat().st_mode & 0o777 == 0o600
 

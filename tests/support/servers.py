@@ -67,6 +67,8 @@ def eventually(condition, patience=30):
 class Server:
     """A process that listens on a port and keeps its files in a folder of its own."""
 
+    frozen_count = 0
+
     def __init__(self):
         self.port = free_port()
         self.folder = Path(tempfile.mkdtemp(prefix="tidegate-"))
@@ -98,9 +100,11 @@ class Server:
     def frozen(self):
         self.process.send_signal(signal.SIGSTOP)
         os.waitpid(self.process.pid, os.WUNTRACED)
+        Server.frozen_count += 1
         try:
             yield
         finally:
+            Server.frozen_count -= 1
             self.process.send_signal(signal.SIGCONT)
 
     def __enter__(self):
