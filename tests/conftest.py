@@ -165,8 +165,8 @@ def server():
 
 
 @pytest.fixture
-def patient(monkeypatch):
-    """For a test that needs the default timeout to meet a frozen server. While none is, a wait lasts 20 s."""
+def patient_for_replies(monkeypatch):
+    """For a test that needs a short timeout for something else. Unless a server is frozen, a reply may take 20 s."""
     from tidegate._stores import postgres_session
 
     def poller(*arguments, **options):
@@ -179,14 +179,20 @@ def patient(monkeypatch):
         look = pool.poller(*arguments, **options)
         return poll
 
-    class Patience(pool.Patience):
-        def is_over(self, seconds):
-            return super().is_over(seconds if servers.Server.frozen_count else 20)
-
     settings = postgres_session._settings
     monkeypatch.setattr(postgres_session, "_settings", lambda timeout, is_local: settings(20, is_local))
     monkeypatch.setattr(postgres_session, "poller", poller)
     monkeypatch.setattr("tidegate._stores.redis.wire.poller", poller)
+
+
+@pytest.fixture
+def patient(patient_for_replies, monkeypatch):
+    """Unless a server is frozen, a connection may take 20 s too."""
+
+    class Patience(pool.Patience):
+        def is_over(self, seconds):
+            return super().is_over(seconds if servers.Server.frozen_count else 20)
+
     monkeypatch.setattr(pool, "Patience", Patience)
 
 

@@ -38,6 +38,14 @@ def process(shared_url):
 def lasting_posts(monkeypatch):
     """However slow the test machine is, no waiter is taken for dead."""
     monkeypatch.setattr(line, "_POST_LASTS", 30_000_000)
+    bid = line.SharedLine._bid
+
+    def never_late(self, name):
+        if (due := self._due.get(name)) is not None:
+            self._due[name] = max(due, self._blocks.now())
+        return bid(self, name)
+
+    monkeypatch.setattr(line.SharedLine, "_bid", never_late)
 
 
 def priorities_posted(limiter):

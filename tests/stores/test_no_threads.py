@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import threading
 import uuid
 from contextlib import closing, contextmanager
 
@@ -110,12 +111,12 @@ def test_sentinel_leads_to_the_next_master(server):
 def test_calls_go_on_sweeping(postgres_url, monkeypatch):
     sweeps = []
     monkeypatch.setattr(keyvalue, "_SWEEP_EVERY", 0)
-    monkeypatch.setattr(PostgresConnection, "sweep", lambda self: sweeps.append(self) or True)
+    monkeypatch.setattr(PostgresConnection, "sweep", lambda self: sweeps.append(threading.current_thread()) or True)
     with no_threads():
         limiter = warmed(on(f"{postgres_url}?timeout=20"))
         sweeps.clear()
         assert [limiter.hit().degraded for _ in range(3)] == [False] * 3
-    assert len(sweeps) == 3
+    assert sweeps.count(threading.current_thread()) == 3  # Others are of earlier tests' stores.
 
 
 def test_tracking_warns_once_and_begins_when_it_can(sqlite_url, caplog):

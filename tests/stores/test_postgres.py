@@ -322,7 +322,7 @@ def test_a_write_is_made_although_its_rows_are_swept_under_the_lock(postgres, co
 
 
 @pytest.mark.parametrize("exists", [False, True])
-def test_one_key_is_not_written_while_a_rival_has_its_lock(postgres, table, exists):
+def test_one_key_is_not_written_while_a_rival_has_its_lock(postgres, patient_for_replies, table, exists):
     with contextlib.closing(PostgresConnection(f"{postgres.url}?table={table}", 0.5)) as connection:
         connection.update(["a"], lambda values, now: [Write("a", b"old", 60)] * exists)
         with postgres.connect() as rival:

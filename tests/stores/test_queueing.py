@@ -59,20 +59,20 @@ def hold_the_gil(seconds=0.35):
 
 
 @pytest.mark.parametrize("keys", [1, 1000])
-def test_a_flood_is_decided_exactly_and_in_order(url, limiter_on, keys):
+def test_a_flood_is_decided_exactly_and_in_order(url, patient_for_replies, limiter_on, keys):
     limiter = limiter_on(url, f"{3000 // keys}/minute")
     limiter._backend.store.longest_wait = 60  # However slow the test machine is.
     decisions = gather(limiter, [number % keys for number in range(5000)])
     assert outcome(decisions) == (3000, 0) and all(decisions[:3000])
 
 
-def test_a_flood_gets_past_no_ban(url, limiter_on):
+def test_a_flood_gets_past_no_ban(url, patient_for_replies, limiter_on):
     limiter_on(url, "100/minute", name=(name := uuid.uuid4().hex), timeout=20).block("eve", 600)
     (limiter := limiter_on(url, "100/minute", name=name))._backend.store.longest_wait = 60
     assert outcome(gather(limiter, ["eve"] * 1000)) == (0, 0)
 
 
-def test_floods_from_three_workers_share_the_limit(url, limiter_on):
+def test_floods_from_three_workers_share_the_limit(url, patient_for_replies, limiter_on):
     name = uuid.uuid4().hex
     limiters = [limiter_on(url, "600/minute", name=name) for _ in range(3)]
     for limiter in limiters:
@@ -82,7 +82,7 @@ def test_floods_from_three_workers_share_the_limit(url, limiter_on):
     assert outcome([each for flood in floods for each in flood]) == (600, 0)
 
 
-def test_leases_that_are_released_in_a_flood_are_free(url, limiter_on):
+def test_leases_that_are_released_in_a_flood_are_free(url, patient_for_replies, limiter_on):
     limiter = limiter_on(url, Concurrent(5))
     limiter._backend.store.longest_wait = 60
     held = gather(limiter, [""] * 5)
