@@ -36,9 +36,10 @@ def before(task, **_):
         patch.start()
 
 @signals.task_postrun.connect
-def after(task, args, state, **_):
+def after(task, args, state, retval, **_):
     mock.patch.stopall()
     record = {"text": args[0], "began": task.request.began, "state": state, "worker": task.request.hostname}
+    record |= {"ended": time.time(), "countdown": getattr(retval, "when", None)}
     with open(RECORDS, "a") as file:
         file.write(json.dumps(record) + "\\n")
 """
@@ -98,11 +99,28 @@ def most_in_a_second(executions, arrivals):
     return max(sum(start <= began and arrived < start + 1 for began, arrived in spans) for start, _ in spans)
 
 
+def refusals_after_a_start(executions, late_by):
+    """How many booked tasks were refused within a second of a call that was made that long after its slot."""
+    slots, late, refused = {}, [], []
+    for each in sorted(executions, key=lambda each: each["began"]):
+        if each["state"] == "RETRY":
+            if each["text"] in slots:
+                refused.append(each)
+            slots[each["text"]] = each["began"] + each["countdown"]
+        elif each["ended"] - slots[each["text"]] > late_by:
+            late.append(each)
+    return sum(
+        any(call["began"] < each["ended"] and each["began"] < call["ended"] + 1 for call in late) for each in refused
+    )
+
+
 def test_a_hundred_tasks_keep_the_limit_in_few_executions(run):
     executions, arrivals = run(100)
     print(len(executions), "executions")
     assert most_in_a_second(executions, arrivals) <= 10
-    assert len(executions) <= 220
+    # A task runs twice. It is refused only if another used up the 0.11 s by which the slots are slower than the limit.
+    assert len(executions) - refusals_after_a_start(executions, late_by=0.1) == 200
+    assert len(executions) - refusals_after_a_start(executions, late_by=1) <= 220  # Those are a stall's.
     assert {each["worker"] for each in executions} == {"one@test", "two@test"}
 
 
