@@ -262,5 +262,5 @@ def test_many_tasks_at_once_keep_within_a_tidegate_server(count, seconds, kind, 
 
     refused = sum(response.status_code == 429 for response in asyncio.run(main()))
     used = (calls - refused - count) / (count / seconds * (clock.now - START))
-    assert refused <= 0.04 * calls * (kind is TokenBucket)  # A bucket looks like a window at first.
+    assert refused <= 0.01 * calls * (kind is TokenBucket)  # A bucket looks like a window at first.
     assert used >= 0.85

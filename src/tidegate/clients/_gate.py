@@ -74,7 +74,7 @@ class ServerGate:
         for report in reports:
             quota = self.quotas[report.name] = known.get(report.name) or ServerQuota(report)
             since = [(each.sent, each.cost(report.unit)) for each in later]
-            ahead = flight.ahead * flight.cost(report.unit) if flight and flight.ahead else 0
+            ahead = flight.cost_ahead(quota) if flight else 0
             quota.correct(report, trip, since, ahead, self.peers)
         return True
 
@@ -152,6 +152,10 @@ class Flight:
     def cost(self, unit: str) -> float:
         real, estimated = self.gate.outcomes.get((self._is_cached, unit), (1, 1))
         return self._estimates.get(unit, 1) * real / estimated
+
+    def cost_ahead(self, quota: ServerQuota) -> float:
+        """Of the earlier calls that may have arrived later. A model's stay unanswered long after they have arrived."""
+        return 0 if self._is_model and quota.refills else self.ahead * self.cost(quota.report.unit)
 
     def note_real(self, costs: Mapping[str, int]) -> None:
         for unit, cost in costs.items():

@@ -72,7 +72,7 @@ class ServerQuota:
         self._held, self._held_at, self._unreported = used, trip.sent, 0
         for sent, cost in since:
             self.charge(cost, sent)
-        if not self.refills:
+        if ahead:
             self._held = self._held + ahead if is_first else min(max(self._held, expected), self._held + ahead)
         if not is_first:  # Later calls may have arrived sooner, and in a window such an error would build up.
             self.allow_for(
