@@ -37,6 +37,12 @@ def one_of(size, limits, **options):
     return Limiter(limits, store=store, name="n", **options), store
 
 
+def recover(store):
+    """A call does not wait for a refund that is on its way, so this does."""
+    store.fault = None
+    eventually(lambda: not store.shared_instance(Errands).memory.backlogs)
+
+
 @each_algorithm
 def test_a_lone_process_stays_exact(kind, clock):
     limiter, store = one_of(1, kind("20/10s"), clock=clock)
@@ -83,9 +89,8 @@ def test_a_buckets_debt_drains_after_what_the_store_already_held(clock):
     clock.advance(4)
     limiter.settle(limiter.hit("", 4), 3)
     clock.advance(2)
-    store.fault = None
-    eventually(lambda: not limiter.peek().degraded)
-    assert limiter.peek().remaining == 3
+    recover(store)
+    assert (limiter.peek().remaining, limiter.peek().degraded) == (3, False)
 
 
 def test_a_lease_that_is_renewed_in_an_outage_is_held_afterwards(clock):
@@ -100,6 +105,32 @@ def test_a_lease_that_is_renewed_in_an_outage_is_held_afterwards(clock):
     assert not limiter.hit()
     limiter.release(held)
     assert limiter.hit()
+
+
+@pytest.mark.parametrize(
+    ("at_hit", "at_renewal", "is_decided_here"), [(None, Outage, True), (Outage, Outage, True), (None, Busy, False)]
+)
+def test_a_call_is_refused_while_a_renewed_lease_is_on_its_way(clock, at_hit, at_renewal, is_decided_here):
+    """After an outage the old lease has run out. A store that was merely busy still has it, and decides."""
+    limiter, store = one_of(1, Concurrent(1, lease=10), clock=clock)
+    errands, execute, meanwhile = store.shared_instance(Errands), store.execute, []
+    errands.carrier.schedule = lambda seconds: True
+    store.fault = at_hit
+    held = limiter.hit()
+    store.fault = at_renewal
+    clock.advance(6)
+    assert limiter.renew(held)
+    clock.advance(6 if at_renewal is Outage else 0)
+
+    async def after_a_call(runtime, command):
+        store.execute = execute
+        meanwhile.append(limiter.hit())
+        return await execute(runtime, command)
+
+    store.fault, store.execute = None, after_a_call
+    errands.carry_back()
+    assert [(each.allowed, each.degraded) for each in meanwhile] == [(False, is_decided_here)]
+    assert limiter.peek().limits["concurrent"].used == 1
 
 
 @pytest.mark.parametrize("on_error", ["local", "allow", "deny"])
@@ -162,9 +193,8 @@ def test_the_log_says_what_there_was_no_room_for(monkeypatch, caplog):
     store.fault = Outage
     assert all(limiter.hit(key) for key in range(30))
     assert "dropped 1 charges" in caplog.text
-    store.fault = None
+    recover(store)
     witness = Limiter("5/hour", store=store.store, name="n")
-    eventually(lambda: not store.shared_instance(Errands).memory.backlogs)
     assert sum(5 - witness.peek(key).remaining for key in range(30)) == 10
 
 
@@ -178,6 +208,5 @@ def test_calls_that_were_charged_together_in_an_outage_are_each_settled(clock):
 
     for decision in asyncio.run(main()):
         limiter.settle(decision, 30)
-    store.fault = None
-    eventually(lambda: not limiter.peek().degraded)
-    assert limiter.peek().remaining == 850
+    recover(store)
+    assert (limiter.peek().remaining, limiter.peek().degraded) == (850, False)

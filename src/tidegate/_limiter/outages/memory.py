@@ -21,7 +21,7 @@ class Debt(LoneCell):
 
     receipt: Result | None = None  # The store's, once it has been paid.
     sent_at: int | None = None
-    has_admissions = False  # Otherwise it has only settlements, which a store that is merely busy can miss too.
+    has_admissions = False  # Otherwise it has only settlements or a renewal, which a busy store can miss too.
 
     def __init__(self, limit: Limit, drains_from: int) -> None:
         self.limit = limit  # By which it wears off.
@@ -149,13 +149,17 @@ class Memory:
                     debt.change(debt.limit, call.cost, debt.sent_at, stamp)
         return results
 
-    def renew(self, call: Call, clock: ManualClock | None, now: int) -> Result:
+    def renew(self, call: Call, clock: ManualClock | None, now: int, is_down: bool) -> Result:
         """A new lease takes the place of the old one, if that is still held."""
         known = self._know(call)
         if call.receipt.stamp <= known.time(now):
             return DONE
         receipt = LocalReceipt(stamp=known.count(call.limit, call.cost, now), generation=1, from_fallback=True)
         receipt.debt = self._owe(call, clock, now, receipt.stamp)
+        # Where the store may not count the old lease, no call may go there ahead of the new one.
+        old = call.receipt
+        is_unpaid = isinstance(old, LocalReceipt) and old.debt.has_admissions and not old.debt.receipt
+        receipt.debt.has_admissions = is_down or is_unpaid
         release = call.replace(cost=-call.cost)
         self.count(release, now)
         if for_store := self.for_store(release, now):

@@ -133,6 +133,7 @@ class OutageHandling:
         receipts = [store_receipt(call.receipt) for call in command.calls]
         calls = [call.replace(receipt=each) for call, each in zip(command.calls, receipts, strict=True)]
         for_store = command.replace(calls=calls)
+        is_down = False
         try:
             if all(receipts):
                 results = await self._inner.execute(runtime, for_store)
@@ -142,6 +143,7 @@ class OutageHandling:
                             errands.memory.move_lease(call, result, now_on(clock))
                 return results
         except Outage as outage:
+            is_down = not isinstance(outage, Busy)
             errands.await_reply(for_store, outage)
             if self._on_error == "raise":
                 errands.carry_soon()
@@ -149,7 +151,7 @@ class OutageHandling:
         results = [DONE] * len(receipts)
         if self._on_error == "local":
             with errands.lock:
-                results = [errands.memory.renew(call, clock, now_on(clock)) for call in command.calls]
+                results = [errands.memory.renew(call, clock, now_on(clock), is_down) for call in command.calls]
         errands.carry_soon()
         return results
 
