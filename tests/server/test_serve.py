@@ -228,6 +228,7 @@ def test_a_unix_socket(path, tmp_path, workers):
             eventually(is_listening)
             asked = [{"X-Forwarded-Uri": "/api/a", "X-Forwarded-For": f"192.0.2.{number}"} for number in (1, 1, 2)]
             answers = [client.get("http://tidegate/auth", headers=headers, timeout=30) for headers in asked]
+            assert file.stat().st_mode & 0o777 == 0o660
         finally:
             server.terminate()
     assert [each.headers["x-ratelimit-remaining"] for each in answers] == ["99", "98", "99"]
