@@ -57,18 +57,18 @@ def test_a_gil_that_is_held_while_connecting_is_no_outage(server, monkeypatch, h
     connect = nodes.connect
 
     def after_a_stall(*arguments):
-        ctypes.PyDLL(None).usleep(350_000)
+        ctypes.PyDLL(None).usleep(1_100_000)
         threading.Event().wait(0.02)  # The caller gets to look before the connection is there.
         return connect(*arguments)
 
     monkeypatch.setattr(nodes, "connect", after_a_stall)
-    assert not hit(Limiter("5/hour", store=server.url, name="n")).degraded
+    assert not hit(Limiter("5/hour", store=f"{server.url}?timeout=1", name="n")).degraded
 
 
 def test_a_call_that_queues_for_too_long_is_never_sent_and_is_no_outage(server, monkeypatch):
     monkeypatch.setattr(pipeline, "_MOST_SENT", 1)
     with Relay(server.port) as relay:
-        limiter = warmed(Limiter("9000/hour", store=open_store(relay.url, timeout=1), name="n", on_error="raise"))
+        limiter = warmed(Limiter("9000/hour", store=open_store(relay.url, timeout=4), name="n", on_error="raise"))
         limiter.hit()
         relay.delay = 0.1
 

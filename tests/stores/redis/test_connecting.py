@@ -41,7 +41,7 @@ def patient(store):
 
 
 def test_the_socket_outlives_the_redis_py_connection_that_opened_it(server):
-    limiter = on(server.url)
+    limiter = warmed(on(server.url))
     limiter.hit()
     gc.collect()
     server("CONFIG", "RESETSTAT")

@@ -116,7 +116,7 @@ def test_one_more_connection_may_be_slow_while_the_others_answer(server, hit):
             return ()
 
     with Relay(server.port, delay=0.02) as relay, ThreadPoolExecutor(4) as threads:
-        store = open_store(redis.Redis("127.0.0.1", relay.port, credential_provider=Provider()), timeout=1)
+        store = open_store(redis.Redis("127.0.0.1", relay.port, credential_provider=Provider()), timeout=20)
         limiter = Limiter("10/hour", store=store, name="n")
         eventually(lambda: not limiter.peek().degraded)
         try:

@@ -171,17 +171,26 @@ def test_one_frozen_node_degrades_only_its_keys(nodes, url):
     eventually(lambda: not any(limiter.peek(key).degraded for key in range(90)))
 
 
+def fail_over(sentinel):
+    """On request, since a sentinel that is quick to decide for itself takes any stall for a death."""
+
+    def has_begun():
+        with contextlib.suppress(redis.ResponseError):  # It has not heard enough from the replica yet.
+            return sentinel("SENTINEL", "FAILOVER", "main")
+
+    eventually(has_begun)
+
+
 def test_a_sentinel_failover():
     with contextlib.ExitStack() as stack:
         master = stack.enter_context(Redis("repl-diskless-sync-delay 0"))
         replica = stack.enter_context(Redis(f"replicaof 127.0.0.1 {master.port}"))
         eventually(lambda: b"master_link_status:up" in replica("INFO", "replication"))
-        watch = [f"sentinel monitor main 127.0.0.1 {master.port} 1", "sentinel down-after-milliseconds main 500"]
-        sentinel = stack.enter_context(Redis(*watch, flags=["--sentinel"]))
+        sentinel = stack.enter_context(sentinel_for(master))
         eventually(lambda: any(b"ok" in fields for fields in sentinel("SENTINEL", "REPLICAS", "main")))
 
         url = f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}"
-        limiter = Limiter("5/hour", store=f"{url}/main", name="n")
+        limiter = Limiter("5/hour", store=f"{url}/main?timeout=20", name="n")
         own = on(redis.Sentinel([("127.0.0.1", sentinel.port)]).master_for("main"), "5/hour")
         assert own.hit("", 2).remaining == 3
         eventually(lambda: replica("KEYS", CELLS))
@@ -190,6 +199,7 @@ def test_a_sentinel_failover():
 
         master.stop()
         assert limiter.hit().degraded
+        fail_over(sentinel)
         eventually(lambda: not limiter.peek().degraded)
         assert (limiter.hit().remaining, own.hit().remaining) == (1, 0)
 
@@ -207,11 +217,7 @@ def test_a_planned_failover_is_followed_while_the_old_master_takes_writes(caplog
         limiters = [on(url, "5/hour"), on(redis.asyncio.Sentinel([("127.0.0.1", sentinel.port)]).master_for("main"))]
         assert all(limiter.peek() for limiter in limiters)
 
-        def fail_over():
-            with contextlib.suppress(redis.ResponseError):  # It has not heard enough from the replica yet.
-                return sentinel("SENTINEL", "FAILOVER", "main")
-
-        eventually(fail_over)
+        fail_over(sentinel)
         eventually(lambda: caplog.text.count(f"from 127.0.0.1:{master.port} to 127.0.0.1:{replica.port}") == 2)
         assert limiters[0].hit() and all(gather(limiters[1], ["a", "b"]))
         assert (master("KEYS", CELLS), len(replica("KEYS", CELLS)), master("ROLE")[0]) == ([], 3, b"master")

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.server
 
 @each_algorithm
 def test_every_key_expires_when_it_is_fresh(server, kind):
-    limiter = on(server.url, kind("5/hour"))
+    limiter = on(server.url, kind("5/week"))
     limiter.hit("used")
     limiter.settle(limiter.hit("settled", 2), 4)
     limiter.block("blocked", 90)
