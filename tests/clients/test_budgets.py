@@ -84,6 +84,14 @@ def test_replies_that_turn_long_pass_the_budget_by_three_at_most(short_ones):
     assert crowd.served > short_ones and crowd.billed <= 200_000 + 3 * 25_000
 
 
+@pytest.mark.parametrize("name", ["tokens", "spend"])
+@pytest.mark.parametrize("period", ["hour", "month"])
+def test_no_run_of_short_replies_makes_a_long_budget_reserve_less(name, period):
+    limits, lengths = {name: f"1000000/{period}"}, [90] * 60 + [127_000]
+    crowd = Crowd(limits, lengths, calls=150, timeout=600, price=lambda model, usage: sum(usage[:3]))
+    assert crowd.served > 60 and 800_000 < crowd.billed <= 1_000_000 + 3 * 127_010
+
+
 @pytest.mark.parametrize(
     "limit",
     ["20000/day", "30000/minute", TokenBucket("30000/minute"), LeakyBucket("30000/minute", 10**6)],

@@ -57,7 +57,7 @@ class ServerGate:
         # By whether the prompt is cached, and by unit: the sums of recent calls' real costs and of their estimates.
         self.outcomes: dict[tuple[bool, str], tuple[float, float]] = {}
         self.recent_output = float(USUAL_OUTPUT)  # The longest of a model's recent replies that had no cap.
-        self.output_ceiling = LONGEST_OUTPUT  # What such a call reserves.
+        self.output_ceiling = LONGEST_OUTPUT  # What such a call is taken to write at most.
         self._longest_output = self._uncapped_replies = 0
         self.next_exchange, self._told_calls = -math.inf, 0
         self._told: dict[str, int] = {}  # What remained, at the last exchange.

@@ -2,6 +2,7 @@
 
 A call that sets no cap on its output reserves a ceiling. Where less is left, it takes most of that and is *short*,
 since to wait for more could take all day. Only so many may be short at once, which bounds what a budget is passed by.
+Under a limit that only sets the pace, the ceiling falls once the model is known, or most of the limit would go unused.
 """
 
 import functools
@@ -21,7 +22,7 @@ from .._limiter.limiter import Limiter
 from .._runtime.runtime import Runtime
 from . import _providers as providers
 from ._gate import USUAL_OUTPUT, lock
-from ._pacer import ClientOptions, LimiterOption, PacedRequest, Pacer, Sender, value_for
+from ._pacer import LONGEST_PACE, ClientOptions, LimiterOption, PacedRequest, Pacer, Sender, value_for
 from ._tokens import Estimate, Usage, UsageReader, estimate
 
 _UNIT = re.compile(r"(requests|tokens|input_tokens|output_tokens)(?![a-z])|spend")
@@ -143,10 +144,12 @@ class ModelCall(PacedRequest):
             return
         self._least = self._by_limit(self._call.choices * max(round(self.gate.recent_output), USUAL_OUTPUT))
         self._cost = self._by_limit(self._call.choices * self.gate.output_ceiling)
+        longest = self._by_limit(self._call.choices * max(self.gate.output_ceiling, providers.LONGEST_OUTPUT))
         for limit in self.backend.limits:
             if limit.name in self._budgets:
+                most = longest[limit.name] if limit.period > LONGEST_PACE else self._cost[limit.name]
                 room = 0 if limit.leaky_burst else int(_SHARE * limit.capacity)  # The next call would wait it all out.
-                self._cost[limit.name] = max(self._least[limit.name], min(self._cost[limit.name], room))
+                self._cost[limit.name] = max(self._least[limit.name], min(most, room))
 
     def _by_limit(self, written: int) -> dict[str, int]:
         """An estimate that could never fit takes all of the limit, since the real cost may."""

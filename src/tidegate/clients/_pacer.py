@@ -35,7 +35,7 @@ TOKEN_UNITS = ("tokens", "input_tokens", "output_tokens")
 NO_ROOM = "the limiter has no room"
 
 _NO_LIMIT = {"server": TokenBucket(f"{MAX_COUNT}/s")}  # It never binds, and holds the server's pauses.
-_LONGEST_PACE = 60 * SECOND  # A limit on calls with a longer period is a budget.
+LONGEST_PACE = 60 * SECOND  # A limit with a longer period is a budget.
 _LIBRARIES = ("httpcore", "urllib3", "requests.", "botocore")
 # Their functions that wait for a connection, make one, or sign a request.
 _BEFORE_SENDING = re.compile(r"wait_for_connection|_(get|new)_conn|_?connect(_to_proxy)?|start_tls|cert_verify|sign")
@@ -301,4 +301,4 @@ def _counts_calls(call: Call) -> bool:
 
 def _sets_the_pace(call: Call) -> bool:
     """Such a limit counts even a call that was never sent, or a loop of retries would hammer a dead host."""
-    return _counts_calls(call) and call.limit.period <= _LONGEST_PACE
+    return _counts_calls(call) and call.limit.period <= LONGEST_PACE
