@@ -99,7 +99,7 @@ class Shortcut:
         return (decision, self, backend, key, group) if path and decision else None
 
 
-# The last two are the key and the group. A NamedTuple would take a twentieth of the middleware's time to make.
+# The last two are the key and the group. A NamedTuple would add about a tenth to the middleware's time.
 Passed: TypeAlias = tuple[Decision, Shortcut, Backend, Any, object]
 DECISION: Final = 0
 BACKEND: Final = 2
