@@ -20,6 +20,10 @@ from tidegate import (
     TokenBucket,
     open_store,
 )
+from tidegate._core.decision import results_of
+from tidegate._core.messages import HIT, Call
+from tidegate._limiter.backend import backend_of
+from tidegate._runtime.runtime import BLOCKING, run_sync
 from tidegate._stores.memory import _PythonStore
 
 from tests.support import model
@@ -76,6 +80,26 @@ def test_the_same_answers_as_python(make, period, start, count, data):
             for limiter in pair:
                 limiter.block(key, period / 3) if action == "block" else getattr(limiter, action)(key)
         assert pair[0].peek(key) == pair[1].peek(key)
+
+
+@pytest.mark.parametrize("kind", [TokenBucket, SlidingLog, SlidingSlots, SlidingCounter, FixedWindow])
+@pytest.mark.parametrize("names", ["a", "ab"])
+def test_an_overdraft_is_judged_as_its_need_and_charged_as_its_cost(make, clock, kind, names):
+    limits = {name: kind("300/s") for name in names}
+    ours, theirs, dice = make(limits), Limiter(limits, store=_PythonStore(), clock=clock), random.Random(0)
+    backend, admitted = backend_of(ours), 0
+    for _ in range(200):
+        clock.advance(dice.choice([0, 0.001, 0.004, 0.3]))
+        need, overdraft = dice.choice([1, 1, 2, 150, 300, 301]), dice.choice([0, 0, 1, 40, 500])
+        calls = [Call(limit, "", need + overdraft, overdraft=overdraft) for limit in backend.limits]
+        results = run_sync(backend.execute(BLOCKING, HIT, calls))
+        if expected := theirs.hit("", need):
+            theirs.charge("", overdraft)
+            admitted += 1
+        assert [each.wait for each in results] == [each.wait for each in results_of(expected)]
+        after = theirs.peek("", 0).limits.values()
+        assert [(each.remaining, each.used) for each in results] == [(each.remaining, each.used) for each in after]
+    assert 20 < admitted < 180
 
 
 @given(st.randoms(use_true_random=True), st.sampled_from([20, 300]))

@@ -4,9 +4,12 @@ import asyncio
 
 import pytest
 
-from tidegate import Concurrent, Limiter, ManualClock, StoreError, TokenBucket, open_store
+from tidegate import Concurrent, Limiter, ManualClock, SlidingLog, StoreError, TokenBucket, open_store
+from tidegate._core.messages import HIT, Call, is_admitted
+from tidegate._limiter.backend import backend_of
 from tidegate._limiter.outages import memory
 from tidegate._limiter.outages.errands import Errands
+from tidegate._runtime.runtime import BLOCKING, run_sync
 from tidegate._stores.base import BaseStore, Busy, Capabilities, Outage
 from tidegate.web.wsgi import RateLimitMiddleware
 
@@ -52,6 +55,18 @@ def test_a_lone_process_stays_exact(kind, clock):
         clock.advance(step % 7 / 20)
         ours, exact = limiter.hit("", 1 + step % 3), twin.hit("", 1 + step % 3)
         assert (ours.allowed, ours.remaining, ours.retry_after) == (exact.allowed, exact.remaining, exact.retry_after)
+
+
+@pytest.mark.parametrize("on_error", ["local", "allow"])
+@pytest.mark.parametrize("kind", [SlidingLog, TokenBucket])
+def test_an_overdraft_is_allowed_in_an_outage_too(kind, on_error, clock):
+    limiter, store = one_of(1, kind("20/minute"), clock=clock, on_error=on_error)
+    backend, store.fault = backend_of(limiter), Outage
+    call = Call(*backend.limits, "", 100, overdraft=95)
+    answers = [is_admitted(run_sync(backend.execute(BLOCKING, HIT, [call]))) for _ in range(2)]
+    assert answers == [True, on_error == "allow"]
+    recover(store)
+    assert [each.used for each in limiter.peek().limits.values()] == [100 if on_error == "local" else 0]
 
 
 def test_a_share_is_own_usage_and_a_part_of_what_was_left(clock):

@@ -91,25 +91,25 @@ def decide(cells: Cells, call: Call, now: int, charging: bool, own: Cell | None 
 
     `own` is the key's cell, if the caller has it and need not claim it.
     """
-    limit, cost = call.limit, call.cost
+    limit, need = call.limit, call.cost - call.overdraft
     cell = own or cells.find(limit, call.key)
     room = limit.capacity
-    wait = NEVER if cost > room else 0
+    wait = NEVER if need > room else 0
     reset = delay = 0
     if now < cell.expires:
         t = now if now > cell.at else cell.at
         reset = cell.expires - now if cell.expires < NEVER else NEVER
-        room, needed = limit.kernel.look(limit, cell.state, cell.at, t, 0 if wait else cost)
-        if cost and not wait:
-            if needed:
-                wait = needed + t - now if needed + t - now < reset else reset
+        room, lacking_for = limit.kernel.look(limit, cell.state, cell.at, t, 0 if wait else need)
+        if need and not wait:
+            if lacking_for:
+                wait = lacking_for + t - now if lacking_for + t - now < reset else reset
             elif limit.leaky_burst and (
                 delay := bucket.wait_for_level(limit, cell.state, cell.at, t, limit.leaky_burst - 1)
             ):
                 delay = delay + t - now if delay + t - now < reset else reset
                 if delay > call.max_delay:
                     wait, delay = delay - call.max_delay, 0
-    if charging and cost and not wait and now >= cell.blocked_until:
+    if charging and need and not wait and now >= cell.blocked_until:
         return _charge(cells, call, now, room, delay, own)
 
     if room >= limit.capacity:
@@ -160,7 +160,7 @@ def _charge(
     wait = blocked_for = 0
     room -= cost
     used, degraded = limit.capacity - room, now < cell.inexact_until
-    return Result(room, wait, reset, delay, blocked_for, stamp, cell.generation, used, degraded)
+    return Result(room if room > 0 else 0, wait, reset, delay, blocked_for, stamp, cell.generation, used, degraded)
 
 
 def _refund(limit: Limit, cell: Cell, amount: int, receipt: Result, now: int) -> None:

@@ -102,7 +102,7 @@ CLOSED = Result(stamp=NEVER, generation=1)  # The receipt of a mark under which 
 class Call(_Message):
     """One limit's part in a command."""
 
-    __slots__ = ("cost", "duration", "key", "limit", "max_delay", "receipt")
+    __slots__ = ("cost", "duration", "key", "limit", "max_delay", "overdraft", "receipt")
     spare = lateness = 0  # See `TakeCall`.
 
     def __init__(
@@ -113,6 +113,7 @@ class Call(_Message):
         receipt: Result = NO_RECEIPT,
         max_delay: int = NEVER,
         duration: int = 0,
+        overdraft: int = 0,
     ) -> None:
         self.limit = limit
         self.key = key
@@ -120,6 +121,12 @@ class Call(_Message):
         self.receipt = receipt  # For the charge that SETTLE or RENEW acts on.
         self.max_delay = max_delay  # HIT refuses a leaky bucket's slot that is further off.
         self.duration = duration  # Of a BLOCK, or of a mark.
+        self.overdraft = overdraft  # The part of the cost, never all, that a HIT charges whether or not it fits.
+
+    @property
+    def need(self) -> int:
+        """The room that admits it."""
+        return self.cost - self.overdraft
 
     @property
     def cell(self) -> CellName:

@@ -87,20 +87,20 @@ INLINE void judge(Visit *visit, Row *row, int kernel, bool charging)
 {
     const Limit *limit = row->limit;
     const Cell *cell = row->cell;
-    int64_t now = visit->now, cost = row->cost, room = limit->capacity;
-    int64_t wait = cost > room ? NEVER : 0, reset = 0, delay = 0, left = 0;
+    int64_t now = visit->now, need = row->cost - row->overdraft, room = limit->capacity;
+    int64_t wait = need > room ? NEVER : 0, reset = 0, delay = 0, left = 0;
     if (cell && now < cell->expires) {
         int64_t t = most(now, cell->at);
         room = kernel == BUCKET   ? bucket_room(limit, cell, t)
                : kernel == LEDGER ? limit->capacity - ledger_used(visit, cell, t)
                                   : weighted_room(limit, cell, t);
         reset = until(cell->expires, now);
-        if (cost > room && cost && !wait) {
-            wait = kernel == BUCKET   ? bucket_wait(limit, cell, t, cost)
-                   : kernel == LEDGER ? ledger_wait(visit, limit, cell, t, cost)
-                                      : weighted_wait(limit, cell, t, cost);
+        if (need > room && need && !wait) {
+            wait = kernel == BUCKET   ? bucket_wait(limit, cell, t, need)
+                   : kernel == LEDGER ? ledger_wait(visit, limit, cell, t, need)
+                                      : weighted_wait(limit, cell, t, need);
             wait = least(reset, wait + t - now);
-        } else if (kernel == BUCKET && limit->leaky_burst && cost && !wait && (delay = bucket_delay(limit, cell, t))) {
+        } else if (kernel == BUCKET && limit->leaky_burst && need && !wait && (delay = bucket_delay(limit, cell, t))) {
             delay = least(reset, delay + t - now);
             if (delay > row->max_delay) {
                 wait = delay - row->max_delay;
@@ -108,7 +108,7 @@ INLINE void judge(Visit *visit, Row *row, int kernel, bool charging)
             }
         }
         /* There is no need to work out `reset` if a charge is about to overwrite it. */
-        bool replaced = charging && cost && !wait && now >= cell->blocked_until;
+        bool replaced = charging && need && !wait && now >= cell->blocked_until;
         if (room >= limit->capacity)
             reset = 0;
         else if (kernel == BUCKET && !replaced)
@@ -151,7 +151,7 @@ INLINE int64_t charge(Visit *visit, Row *row, int kernel, int64_t cost)
 INLINE void admit(Visit *visit, Row *row, int kernel)
 {
     row->stamp = charge(visit, row, kernel, row->cost);
-    row->remaining -= row->cost;
+    row->remaining = most(row->remaining - row->cost, 0);
     row->used += row->cost;
     row->reset = until(row->cell->expires, visit->now);
     row->generation = row->cell->generation;

@@ -36,6 +36,7 @@ INLINE void add_row(Decision *decision, const Limit *limit, PyObject *key, Id id
     row->key = Py_NewRef(key);
     row->id = mix_ids(id, limit->id);
     row->cost = cost;
+    row->overdraft = 0;
     row->max_delay = NEVER;
     row->cell = NULL;
 }

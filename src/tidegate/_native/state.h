@@ -85,7 +85,7 @@ typedef struct {
     const Limit *limit;
     void *key; /* The caller's to use. */
     Id id;
-    int64_t cost, max_delay, duration;
+    int64_t cost, overdraft, max_delay, duration;
     Cell *cell;
     int64_t remaining, wait, reset, delay, blocked_for, used;
     int64_t stamp, generation; /* A receipt: that of the call on the way in, and of the result on the way out. */

@@ -117,9 +117,9 @@ static bool read_call(const Table *table, PyObject *call, Limit *limit, Row *row
     PyObject *key = source ? PyObject_GetAttrString(call, "key") : NULL;
     PyObject *receipt = key ? PyObject_GetAttrString(call, "receipt") : NULL;
     bool valid = receipt && read_limit(table, source, limit) && hash_key(table, key, &row->id) &&
-                 read_field(call, "cost", &row->cost) && read_field(call, "max_delay", &row->max_delay) &&
-                 read_field(call, "duration", &row->duration) && read_field(receipt, "stamp", &row->stamp) &&
-                 read_field(receipt, "generation", &row->generation);
+                 read_field(call, "cost", &row->cost) && read_field(call, "overdraft", &row->overdraft) &&
+                 read_field(call, "max_delay", &row->max_delay) && read_field(call, "duration", &row->duration) &&
+                 read_field(receipt, "stamp", &row->stamp) && read_field(receipt, "generation", &row->generation);
     if (valid)
         row->id = mix_ids(row->id, limit->id);
     Py_XDECREF(source);

@@ -136,7 +136,7 @@ class Runs:
         """Unfolds the run that is expiring, the one that ends the call's wait, and the one with its receipt."""
         expiries, sums = self.state
         self._unfold(bisect_right(expiries, t))
-        excess = sums[-1] + call.cost - call.limit.capacity
+        excess = sums[-1] + call.need - call.limit.capacity
         if excess > sums[bisect_right(expiries, t)]:
             self._unfold(bisect_left(sums, excess) - 1)
         if call.receipt.stamp > t:

@@ -91,7 +91,7 @@ class Memory:
             answer = answers[place]
             place += 1
             known.limit = call.limit
-            known.latest = answer, call.cost, now
+            known.latest = answer, call.cost - call.overdraft, now
             if not answer.generation:
                 continue
             known.latest_charge = known.latest

@@ -17,7 +17,7 @@ from ..._core.numbers import NEVER, SECOND
 RETRY_SOON = SECOND  # The store is probed at least this often.
 _FINER = 2**32  # A bucket's share is counted in units this much smaller, so that its rate can be a fraction.
 
-Answer: TypeAlias = tuple[Result, int, int]  # With the cost that was asked, and when it came.
+Answer: TypeAlias = tuple[Result, int, int]  # With the room that was asked for, and when it came.
 
 
 class LoneCell(Cell):
@@ -38,7 +38,7 @@ class LoneCell(Cell):
         return 1
 
     def judge(self, call: Call, limit: Limit, t: int) -> Result:
-        return visit(self, PEEK, [Call(limit, call.key, call.cost, max_delay=call.max_delay)], t)[0]
+        return visit(self, PEEK, [Call(limit, call.key, call.need, max_delay=call.max_delay)], t)[0]
 
     def used(self, limit: Limit, t: int) -> int:
         if t >= self.expires:
@@ -201,9 +201,9 @@ class Known(LoneCell):
                 wait = min(wait, max(self._retry_at - t, RETRY_SOON), self._others_until - t)
                 result.used, result.reset = result.used + others, max(result.reset, self._others_until - t)
             wait = wait or min(result.wait, RETRY_SOON)
-        if call.cost >= self._cost_asked and t < self._refused_until < NEVER:
+        if call.need >= self._cost_asked and t < self._refused_until < NEVER:
             wait = max(wait, self._refused_until - t)
-        result.wait = NEVER if call.cost > limit.capacity else max(wait, result.blocked_for)
+        result.wait = NEVER if call.need > limit.capacity else max(wait, result.blocked_for)
         result.degraded = result.from_fallback = True
         self._was_spent = result.wait > 0 or result.remaining <= call.cost
         return result

@@ -157,7 +157,7 @@ class OutageHandling:
 
 
 def _fixed_answer(call: Call, is_refused: bool) -> Result:
-    wait = NEVER if call.cost > call.limit.capacity else RETRY_SOON if is_refused else 0
+    wait = NEVER if call.need > call.limit.capacity else RETRY_SOON if is_refused else 0
     return Result(
         remaining=0 if is_refused else call.limit.capacity,
         wait=wait,

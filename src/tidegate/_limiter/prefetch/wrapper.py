@@ -54,6 +54,8 @@ class Prefetch:
 
         After a refusal it does not, since the cell that refused may be a busy one.
         """
+        if any(call.overdraft for call in command.calls):  # Only the store can allow one.
+            return await self._store.execute(runtime, command)
         if command.operation == HIT and self._has_quiet_cell(command.calls) and not self._was_refused:
             results = await self._store.execute(runtime, command)
         else:

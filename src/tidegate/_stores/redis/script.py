@@ -26,7 +26,7 @@ BY_DIGEST, IN_FULL, AFTER_ASKING = range(3)
 _FILES = {file.name: file.read_bytes() for file in (files(__package__) / "lua").iterdir()}
 _KERNELS = ("bucket", "ledger", "weighted")
 # `run.lua` and `cells.lua` unpack these, and `quick.lua` does as far as the cost.
-_VISIT, _SHAPE, _CALL = struct.Struct("<BBd"), struct.Struct("<B7d??"), struct.Struct("<7d")
+_VISIT, _SHAPE, _CALL = struct.Struct("<BBd"), struct.Struct("<B7d??"), struct.Struct("<8d")
 _RESULT, _GRANT = struct.Struct("<8q"), struct.Struct("<9q")
 _REAL_CLOCK = _CALENDAR = -1
 # With the first, a replica or a full server refuses the script before it starts.
@@ -80,7 +80,7 @@ def _pack_visit(command: Command) -> tuple[bytes, bytes]:
     for call in command.calls:
         prepared: _Prepared = call.limit.store_data
         kernels |= prepared.kernel_bit
-        is_quick = is_quick and 0 < call.cost <= prepared.most_quick and call.max_delay == NEVER
+        is_quick = is_quick and 0 < call.cost <= prepared.most_quick and call.max_delay == NEVER and not call.overdraft
         packed += prepared.shape + _pack_call(call)
         if call.limit.edges:
             packed += _nearby_edges(call.limit, clock)
@@ -90,8 +90,9 @@ def _pack_visit(command: Command) -> tuple[bytes, bytes]:
 def _pack_call(call: Call) -> bytes:
     receipt = call.receipt
     return _CALL.pack(
-        call.cost, call.max_delay, call.duration, receipt.stamp, receipt.generation, call.spare, call.lateness
-    )
+        call.cost, call.overdraft, call.max_delay, call.duration, receipt.stamp, receipt.generation, call.spare,
+        call.lateness,
+    )  # fmt: skip
 
 
 def _nearby_edges(limit: Limit, clock: ManualClock | None) -> bytes:

@@ -58,8 +58,8 @@ end
 local function load_cells(keys_before, count)
   local cells = {}
   for i = 1, count do
-    local kernel, period, amount, capacity, leaky_burst, slots, span, phase, from_first, leased, cost, max_delay,
-      duration, stamp, generation, spare, lateness, after = read('<BdddddddBBddddddd', request, position)
+    local kernel, period, amount, capacity, leaky_burst, slots, span, phase, from_first, leased, cost, overdraft,
+      max_delay, duration, stamp, generation, spare, lateness, after = read('<BdddddddBBdddddddd', request, position)
     position = after
     local cell = {
       key = KEYS[keys_before + i], kernel = kernels[kernel], period = period, amount = amount, capacity = capacity,
@@ -69,6 +69,7 @@ local function load_cells(keys_before, count)
     if phase > 0 then cell.phase = phase end
     if from_first == 1 then cell.from_first = true end
     if leased == 1 then cell.leased = true end
+    if overdraft > 0 then cell.overdraft = overdraft end
     if max_delay < NEVER then cell.max_delay = max_delay end
     if spare > 0 then cell.spare, cell.lateness = spare, lateness end
     if duration > 0 then cell.duration = duration end

@@ -5,15 +5,15 @@ local function visit(cells)
   local judgements, results, charging = {}, {}, operation ~= PEEK
   for i = 1, #cells do
     local cell = cells[i]
-    local cost, room, reset, delay = cell.cost, cell.capacity, 0, 0
-    local wait = cost > room and NEVER or 0
+    local need, room, reset, delay = cell.cost - (cell.overdraft or 0), cell.capacity, 0, 0
+    local wait = need > room and NEVER or 0
     if now < cell.expires then
-      local t, needed = now > cell.at and now or cell.at, nil
+      local t, lacking_for = now > cell.at and now or cell.at, nil
       reset = cell.expires < NEVER and cell.expires - now or NEVER
-      room, needed = cell.kernel.look(cell, t, wait > 0 and 0 or cost)
-      if cost > 0 and wait == 0 then
-        if needed > 0 then
-          wait = min(reset, needed + (t - now))
+      room, lacking_for = cell.kernel.look(cell, t, wait > 0 and 0 or need)
+      if need > 0 and wait == 0 then
+        if lacking_for > 0 then
+          wait = min(reset, lacking_for + (t - now))
         elseif cell.leaky_burst > 0 then
           delay = cell.kernel.wait_for_level(cell, t, cell.leaky_burst - 1)
           if delay > 0 then delay = min(reset, delay + (t - now)) end

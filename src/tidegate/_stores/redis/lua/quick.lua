@@ -1,6 +1,6 @@
 -- Making functions and tables is most of a script's time. So plain hits come here first, where one limit needs none.
 -- At the first visit that is not plain it stops, before writing, and the general code takes over.
-local CALL_SIZE = 115 -- With its limit, in bytes.
+local CALL_SIZE = 123 -- With its limit, in bytes.
 for i = 1, #ARGV do
   local request = ARGV[i]
   local count, manual_now, position = read('<xBd', request)
