@@ -1,6 +1,7 @@
 """The user's own budget, where the request sets no cap on the output or the reply does not say how much there was."""
 
 import asyncio
+import itertools
 import json
 import threading
 import time
@@ -11,7 +12,7 @@ from contextlib import suppress
 import httpx2
 import pytest
 
-from tidegate import LeakyBucket, Limiter, ManualClock, RateLimited, TokenBucket, open_store
+from tidegate import LeakyBucket, Limiter, ManualClock, RateLimited, SlidingLog, TokenBucket, open_store
 from tidegate._runtime.runtime import ASYNC
 from tidegate.clients import status
 from tidegate.clients.llm import pace
@@ -21,6 +22,7 @@ from tests.support.servers import eventually
 
 CALL = {"model": "m", "prompt": "x" * 40}
 SENT = 10
+LONGEST = 131_072  # For a model whose name tells nothing.
 
 
 def reply(written):
@@ -43,6 +45,7 @@ class Crowd:
     def __init__(self, limits, lengths, calls=64, **options):
         self.clock, self.lengths, self.todo = ManualClock(), list(lengths), calls
         self.billed = self.served = self.in_flight = self.most_in_flight = 0
+        self.bills = []  # With when each call was sent.
         self.limiter = Limiter(limits, clock=self.clock)
         self.client = connect(self.answer, self.limiter, httpx2.AsyncClient, **{"timeout": 3600} | options)
         asyncio.run(self.run())
@@ -51,8 +54,9 @@ class Crowd:
         assert json.loads(request.content) == CALL
         self.in_flight += 1
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
-        await ASYNC.sleep(10, self.clock)
         written = self.lengths.pop(0) if self.lengths[1:] else self.lengths[0]
+        self.bills.append((self.clock.now, SENT + written))
+        await ASYNC.sleep(10, self.clock)
         self.in_flight -= 1
         self.served += 1
         self.billed += SENT + written
@@ -79,9 +83,9 @@ def test_many_long_replies_at_once_keep_within_the_budget_and_use_it(name, budge
 
 
 @pytest.mark.parametrize("short_ones", [0, 10, 100, 180, 195])
-def test_replies_that_turn_long_pass_the_budget_by_three_at_most(short_ones):
+def test_when_replies_turn_long_no_call_goes_after_the_one_that_spends_the_budget(short_ones):
     crowd = Crowd({"tokens": "200000/day"}, [990] * short_ones + [24_990], calls=300)
-    assert crowd.served > short_ones and crowd.billed <= 200_000 + 3 * 25_000
+    assert crowd.served > short_ones and crowd.billed - 25_000 < 200_000
 
 
 @pytest.mark.parametrize("name", ["tokens", "spend"])
@@ -89,36 +93,91 @@ def test_replies_that_turn_long_pass_the_budget_by_three_at_most(short_ones):
 def test_no_run_of_short_replies_makes_a_long_budget_reserve_less(name, period):
     limits, lengths = {name: f"1000000/{period}"}, [90] * 60 + [127_000]
     crowd = Crowd(limits, lengths, calls=150, timeout=600, price=lambda model, usage: sum(usage[:3]))
-    assert crowd.served > 60 and 800_000 < crowd.billed <= 1_000_000 + 3 * 127_010
+    assert crowd.served > 60 and 800_000 < crowd.billed < 1_000_000 + 127_010
+
+
+@pytest.mark.parametrize("budget", [30_000, 200_000, 2_000_000])
+@pytest.mark.parametrize("kind", [str, SlidingLog, TokenBucket])
+def test_each_call_finds_room_left_by_the_bills_of_all_that_went_before_it_in_the_minute(kind, budget):
+    crowd = Crowd({"tokens": kind(f"{budget}/minute")}, [90] * 30 + [LONGEST], calls=70, timeout=None)
+    assert crowd.served == 70
+    for number, (now, _) in enumerate(crowd.bills):
+        refill = budget if kind is TokenBucket else 0
+        assert sum(bill for sent, bill in crowd.bills[:number] if sent > now - 60) < budget + refill
+
+
+@pytest.mark.parametrize("limit", ["20000/day", "30000/minute", TokenBucket("30000/minute")], ids=str)
+def test_short_replies_are_all_served_in_turn_under_a_budget_smaller_than_the_longest(limit):
+    crowd = Crowd({"tokens": limit}, [90])
+    assert (crowd.served, crowd.most_in_flight, crowd.clock.now) == (64, 1, 640)
 
 
 @pytest.mark.parametrize(
-    "limit",
-    ["20000/day", "30000/minute", TokenBucket("30000/minute"), LeakyBucket("30000/minute", 10**6)],
-    ids=str,
+    ("limit", "at_once"), [("200000/minute", 2), ("2000000/minute", 16), ("20000000/day", 64), (None, 64)]
 )
-def test_short_replies_are_all_served_under_a_budget_smaller_than_the_ceiling(limit):
-    crowd = Crowd({"tokens": limit}, [90], timeout=400)
-    assert crowd.served == 64 and crowd.most_in_flight >= 2
-
-
-@pytest.mark.parametrize(("limit", "at_once"), [("200000/minute", 7), ("20000000/day", 64), (None, 64)])
 def test_how_many_go_at_once(limit, at_once):
     crowd = Crowd({"tokens": limit} if limit else {"requests": "9999/day"}, [90], calls=128)
-    assert crowd.served == 128 and crowd.most_in_flight >= at_once
+    assert (crowd.served, crowd.most_in_flight) == (128, at_once)
 
 
-def test_the_ceiling_is_the_most_until_a_model_is_known_and_never_below_a_reply_that_was_seen(clock):
+def test_calls_that_wait_for_want_of_a_cap_are_told_of_it_once(caplog):
+    Crowd({"tokens": "20000000/day"}, [90])
+    Crowd({"tokens": "2000/minute"}, [90], cost={"output_tokens": 1000})
+    assert not caplog.messages
+    Crowd({"tokens": "200000/minute"}, [90])
+    (message,) = caplog.messages
+    assert "wait for the limit 'tokens'" in message and "131072 tokens" in message and "set max_tokens" in message
+
+
+@pytest.mark.parametrize(
+    ("call", "reserved"),
+    [
+        ({}, LONGEST),
+        ({"n": 3}, 3 * LONGEST),
+        ({"max_tokens": 64_000}, 64_000),
+        ({"model": "gpt-4o-mini"}, 16_384),
+        ({"model": "gpt-35-turbo"}, 16_384),
+        ({"model": "ft:gpt-4.1-2025-04-14:team"}, 32_768),
+        ({"model": "gpt-5"}, LONGEST),
+        ({"model": "gemini-2.5-pro"}, 65_536),
+        ({"model": "DeepSeek-V4-Pro"}, 524_288),
+        ({"model": "gemini-4-argon"}, 1_048_576),
+        ({"model": "gemini-flash-latest"}, 1_048_576),
+    ],
+)
+def test_the_most_that_a_call_may_write_is_reserved_even_if_that_is_more_than_the_limit(clock, call, reserved):
+    limiter, during = Limiter({"output_tokens": "20000/day"}, clock=clock), []
+    connect(lambda request: during.append(used(limiter)) or reply(90), limiter).post("/", json=CALL | call)
+    assert (during, used(limiter)) == ([reserved], 90)
+
+
+def test_a_model_that_wrote_more_than_was_thought_possible_reserves_that_from_then_on(clock):
     def answer(request):
         reserved.append(used(limiter))
         return reply(lengths.pop(0))
 
-    limiter, reserved, lengths = Limiter({"output_tokens": "9000000/s"}, clock=clock), [], [5] * 20 + [40_000] + [5] * 3
+    limiter, reserved, lengths = Limiter({"output_tokens": "9000000/s"}, clock=clock), [], [5] * 30 + [200_000, 5, 5]
     client = connect(answer, limiter)
-    for call in [CALL] * 22 + [CALL | {"n": 3}, CALL | {"model": "other"}]:
+    for call in [CALL] * 32 + [CALL | {"model": "other"}]:
         client.post("/", json=call)
         clock.advance(2)
-    assert reserved == [128_000] * 20 + [25_000, 40_000, 120_000, 128_000]
+    assert reserved == [LONGEST] * 31 + [200_000, LONGEST]
+
+
+@pytest.mark.parametrize(
+    ("limit", "call", "cause"),
+    [(LeakyBucket("30000/minute", 10**6), {}, "LeakyBucket"), ("9000000/day", {"background": True}, "background")],
+)
+def test_a_call_with_no_cap_that_could_not_be_settled_is_an_error(clock, limit, call, cause):
+    def queued(request):
+        return httpx2.Response(200, json={"status": "queued", "usage": None})
+
+    limiter = Limiter({"output_tokens": limit}, clock=clock)
+    with pytest.raises(ValueError, match=f"'output_tokens' cannot count a call with no cap .*{cause}.*max_tokens"):
+        connect(queued, limiter).post("/", json=CALL | call)
+    connect(queued, limiter).post("/", json=CALL | call | {"max_output_tokens": 900})
+    assert used(limiter) == 900
+    assert connect(queued, Limiter({"input_tokens": limit}, clock=clock)).post("/", json=CALL | call).is_success
 
 
 def test_a_spent_budget_is_refused_at_once(clock):
@@ -129,27 +188,79 @@ def test_a_spent_budget_is_refused_at_once(clock):
     assert clock.now == 0 and raised.value.decision.retry_after > 80_000
 
 
-def test_a_caller_that_holds_a_response_open_can_make_another_call(clock):
-    limiter = Limiter({"tokens": "20000/day"}, clock=clock)
+@pytest.mark.parametrize(("limit", "call"), [("200000/day", {}), ("20000/day", {"max_tokens": 5000})])
+def test_a_caller_that_holds_a_response_open_can_make_another_call(clock, limit, call):
+    limiter = Limiter({"tokens": limit}, clock=clock)
     client = connect(lambda request: reply(90), limiter)
-    with client.stream("POST", "/", json=CALL) as response:
+    with client.stream("POST", "/", json=CALL | call) as response:
         for _ in range(3):
             client.post("/", json=CALL)
         response.read()
     assert (clock.now, used(limiter)) == (0, 400)
 
 
-@pytest.mark.also_on("shm", "sqlite")
-def test_many_threads_at_once_keep_within_a_shared_budget(shared_url):
-    def call(_):
-        with suppress(RateLimited):
+@pytest.mark.parametrize("pieces_read", [0, 1])
+def test_a_response_that_is_left_open_with_all_of_a_long_budget_is_an_error_and_no_hang(clock, pieces_read):
+    limiter = Limiter({"tokens": "20000/day"}, clock=clock)
+    client = connect(lambda request: reply(90), limiter)
+    with client.stream("POST", "/", json=CALL) as response:
+        pieces = response.iter_raw()
+        list(itertools.islice(pieces, pieces_read))
+        with pytest.raises(ValueError, match="'tokens' is reserved for a response that nobody has read"):
             client.post("/", json=CALL)
+        list(pieces)
+    client.post("/", json=CALL)
+    assert (clock.now, used(limiter)) == (30, 200)
 
-    limiter = Limiter({"tokens": "200000/day"}, store=shared_url, name=uuid.uuid4().hex, on_error="raise")
-    client = connect(lambda request: time.sleep(0.005) or reply(30_000), limiter, timeout=0.2, adapt=False)
-    with ThreadPoolExecutor(64) as threads:
-        list(threads.map(call, range(64)))
-    assert 30_000 < used(limiter) <= 200_000 + 3 * 30_010
+
+def test_a_response_that_is_left_open_holds_a_limit_of_a_minute_for_that_minute(clock):
+    client = connect(lambda request: reply(90), Limiter({"tokens": SlidingLog("20000/minute")}, clock=clock))
+    with client.stream("POST", "/", json=CALL):
+        assert client.post("/", json=CALL).is_success and clock.now == 60
+
+
+@pytest.mark.parametrize(("budget", "left_open"), [(20_000, 0), (200_000, 1)])
+def test_a_call_waits_for_a_response_that_is_silent_while_it_is_read(clock, budget, left_open):
+    async def thinking():
+        await ASYNC.sleep(100, clock)
+        yield reply(90).read()
+
+    async def calls():
+        opened = [
+            await client.send(client.build_request("POST", "/", json=CALL), stream=True) for _ in range(left_open)
+        ]
+        await asyncio.gather(client.post("/", json=CALL), client.post("/", json=CALL))
+        for response in opened:
+            await response.aclose()
+
+    limiter = Limiter({"tokens": f"{budget}/day"}, clock=clock)
+    client = connect(lambda request: httpx2.Response(200, content=thinking()), limiter, httpx2.AsyncClient, adapt=False)
+    asyncio.run(calls())
+    assert clock.now == 200
+
+
+@pytest.mark.also_on("shm", "sqlite", "postgres")
+@pytest.mark.parametrize("prefetch", [0, 0.25])
+def test_workers_that_share_only_a_store_keep_within_its_budget(shared_url, prefetch):
+    def work(_):
+        store = open_store(shared_url)
+        limiter = Limiter({"tokens": "200000/day"}, store=store, name=name, on_error="raise", prefetch=prefetch)
+        client = connect(answer, limiter, timeout=0.5, adapt=False)
+        with suppress(RateLimited):
+            while True:
+                client.post("/", json=CALL)
+        store.close()
+
+    def answer(request):
+        bills.append(SENT + 30_000)
+        time.sleep(0.005)
+        return reply(30_000)
+
+    name, bills = uuid.uuid4().hex, []
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(work, range(16)))
+    assert 30_010 < sum(bills) < 200_000 + 30_010
+    assert used(Limiter({"tokens": "200000/day"}, store=shared_url, name=name)) == sum(bills)
 
 
 def test_a_busy_client_with_ample_room_still_hears_within_a_moment_that_it_has_gone(clock):
@@ -189,7 +300,7 @@ def test_a_call_goes_when_another_process_settles(redis_url):
         store.close()
 
 
-@pytest.mark.parametrize(("seconds", "charged"), [(1, 500), (10, 3000), (600, 128_000)])
+@pytest.mark.parametrize(("seconds", "charged"), [(1, 500), (10, 3000), (600, LONGEST)])
 def test_a_call_with_no_cap_that_times_out_is_charged_what_it_had_time_to_write(clock, seconds, charged):
     def answer(request):
         clock.advance(seconds)
@@ -199,13 +310,6 @@ def test_a_call_with_no_cap_that_times_out_is_charged_what_it_had_time_to_write(
     with pytest.raises(httpx2.ReadTimeout):
         connect(answer, limiter).post("/", json=CALL)
     assert used(limiter) == charged
-
-
-def test_work_in_the_background_with_no_cap_is_charged_amply(clock):
-    limiter = Limiter({"output_tokens": "9000000/day"}, clock=clock)
-    client = connect(lambda request: httpx2.Response(200, json={"status": "queued", "usage": None}), limiter)
-    client.post("/", json=CALL | {"background": True})
-    assert used(limiter) == 25_000
 
 
 @pytest.mark.parametrize(

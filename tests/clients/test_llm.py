@@ -381,7 +381,8 @@ def test_money_needs_a_price_in_whole_units():
     assert used(limiter) == {"spend": 6, "calls": 0}
 
 
-def test_a_call_makes_two_visits(sqlite_url, monkeypatch, clock):
+@pytest.mark.parametrize("cap", [900, None])
+def test_a_call_makes_two_visits(sqlite_url, monkeypatch, clock, cap):
     store, visits = open_store(sqlite_url), []
     limiter = Limiter({"tokens": "99999/day", "calls": Concurrent(2)}, store=store, name="llm", clock=clock)
     client = answering(json.dumps({"usage": USAGES[0][0]}), limiter)
@@ -390,7 +391,7 @@ def test_a_call_makes_two_visits(sqlite_url, monkeypatch, clock):
     monkeypatch.setattr(store, "execute", lambda *arguments: visits.append("cells") or execute(*arguments))
     monkeypatch.setattr(store, "update_blob", lambda name, *rest: visits.append(name[:6]) or update_blob(name, *rest))
     for _ in range(10):
-        client.post("/", json=CALL)
+        client.post("/", json=CALL | {"max_tokens": cap})
     assert (visits.count("cells"), visits.count("client")) == (20, 0)
     assert used(limiter) == {"tokens": 11 * 623, "calls": 0}
     store.close()

@@ -386,6 +386,17 @@ def test_boto3_frees_the_lease_of_a_stream_that_is_closed_and_refunds_what_was_n
         for_boto3.pace(object())
 
 
+def test_a_stream_of_boto3_that_is_left_open_with_all_of_a_budget_is_an_error_and_no_hang(world, clock):
+    here, limiter = world("bedrock", is_async=False, latency=0), Limiter({"output_tokens": "9999/day"})
+    client, call = here.sdk(limiter=limiter, key="k").client, {"modelId": "m", "messages": []}
+    stream = client.converse_stream(**call)["stream"]
+    with pytest.raises(ValueError, match="nobody has read"):
+        client.converse(**call)
+    list(stream)
+    client.converse(**call)
+    assert used(limiter) == {"output_tokens": 14} and clock.now < START + 41
+
+
 def test_boto3_refunds_a_call_that_could_not_be_signed(world):
     def fail(**_):
         raise botocore.exceptions.NoCredentialsError

@@ -363,7 +363,8 @@ class Bedrock(Provider):
     stream_type = "application/vnd.amazon.eventstream"
 
     def read(self, call):
-        return tokens_in(call["messages"]), 0, call.get("max_tokens") or call["inferenceConfig"]["maxTokens"]
+        settings = call.get("inferenceConfig", {})
+        return tokens_in(call["messages"]), 0, call.get("max_tokens") or settings.get("maxTokens", 4096)
 
     def refusal(self, unit, quota, cost):
         message = f"Too many {unit}, please wait before trying again."

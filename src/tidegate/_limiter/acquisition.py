@@ -15,12 +15,14 @@ from .._core.clock import now_on
 from .._core.decision import CHARGING, Decision, PythonDecision, results_of
 from .._core.errors import RateLimited
 from .._core.messages import HIT, PEEK, Call, Result, Results, is_admitted
-from .._core.numbers import MAX_COUNT, NEVER, whole
+from .._core.numbers import MAX_COUNT, NEVER, SECOND, whole
 from .._runtime.loops import Flow
 from .._runtime.runtime import Runtime, Waiter, deadline_after
 from .backend import Backend
 from .departure import Departure
 from .queues import LARGEST_FRONT, Checkpoint, HeadRefusal, Place, QueueName, WaitQueue, least_wait, too_long
+
+_CHECK_AGAIN = 10 * SECOND  # That the settlement which a call waits for can still come.
 
 
 class Acquisition:
@@ -47,6 +49,8 @@ class Acquisition:
         self._timeout = timeout
         self._deadline = NEVER if timeout is None else deadline_after(timeout, backend.clock)
         self._calls, self._flags = arguments.for_decision(backend.limits, key, cost)
+        if extra:
+            extra.set_costs(self._calls)
         self._name: QueueName = (backend.family.signature, extra.gate) if extra else (backend.family.signature,)
         for call in self._calls:
             self._name += ((call.limit.scope, call.key),)
@@ -83,7 +87,7 @@ class Acquisition:
     async def _wait(self, results: Results | None, wakes: int) -> Results:
         """It goes on from the results that it got alone, if any. `wakes` were counted before those."""
         backend, calls = self._backend, self._calls
-        if not any(call.cost for call in calls) or any(call.cost > call.limit.capacity for call in calls):
+        if not any(call.cost for call in calls) or any(call.need > call.limit.capacity for call in calls):
             if is_admitted(results := results or await self._ask()):  # These need no place in the queue.
                 return results
             self._certain_wait(results)
@@ -145,7 +149,7 @@ class Acquisition:
         if first is not self:
             first._join()
         self._waiter = self._new_waiter()
-        self._place = Place(self._waiter, [call.cost for call in self._calls], self._priority)
+        self._place = Place(self._waiter, [call.need for call in self._calls], self._priority)
         # A lease, a leaky slot and a pool's key each need a result of their own, and nobody else can pass a checkpoint.
         if backend.is_remote and not (backend.has_leases or backend.has_leaky_bucket or self._extra or self._is_pool):
             self._place.group = backend, self._priority
@@ -225,8 +229,8 @@ class Acquisition:
         if line and not (self._extra and answers[0].blocked_for):  # A checkpoint is no business of other processes.
             line.note(self._name, self._place, self._certain(answers))
         wait = max(result.wait for result in refused)
-        if line and certain < wait:
-            wait = max(certain, min(wait, line.poll_for(self._place)))
+        if certain < wait and (line or self._extra):
+            wait = max(certain, min(wait, line.poll_for(self._place) if line else _CHECK_AGAIN))
         await self._waiter.sleep_until(min(now + wait, self._waiter.deadline))
 
     def _make_room(self, queue: WaitQueue) -> None:
@@ -266,8 +270,12 @@ class Acquisition:
         """In the decision, a refusal by the checkpoint is a block."""
         if wait := extra.enter():
             return [Result(wait=wait, reset=wait, blocked_for=wait)] * len(self._calls)
-        if not is_admitted(results := await extra.ask(self._calls, self._hit)):
+        extra.set_costs(self._calls)
+        if not is_admitted(results := await self._hit(self._calls)):
             extra.turn_back()
+            for call, result in zip(self._calls, results, strict=True):
+                if result.wait > result.blocked_for and extra.awaits_settlement(call):
+                    extra.check_wait(call, result)
         return results
 
     async def _hit_for_followers(self, queue: WaitQueue) -> Results:

@@ -5,7 +5,7 @@ there is room for. They are woken together, so they go in one turn of their loop
 all, they stay behind, and the head asks for them.
 """
 
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from heapq import heapify, heappop, heappush
 from operator import le
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -14,7 +14,7 @@ from .._core.algorithms import BUCKET
 from .._core.decision import PythonDecision
 from .._core.errors import RateLimited
 from .._core.limits import Limit, LimitSet
-from .._core.messages import Call, Result, Results
+from .._core.messages import Call, Result
 from .._core.numbers import NEVER
 from .._runtime import fork
 from .._runtime.loops import running_loop
@@ -32,17 +32,20 @@ class Checkpoint(Protocol):
 
     gate: Any  # Calls with the same one queue together, and it wakes them as a cell does.
 
+    def set_costs(self, calls: Sequence[Call]) -> None:
+        """With their overdrafts: at first, and before each visit."""
+
     def enter(self) -> int:
         """The microseconds to wait. With 0, the call has passed."""
 
-    def ask(self, calls: Sequence[Call], visit: Callable[..., Awaitable[Results]]) -> Awaitable[Results]:
-        """Makes the visit of a call that has passed. It may change the costs."""
+    def turn_back(self) -> None:
+        """The store has refused a call that had passed."""
 
     def awaits_settlement(self, call: Call) -> bool:
         """Whether a refusal of it may be for charges that are yet to be settled for less."""
 
-    def turn_back(self) -> None:
-        """The store has refused a call that had passed."""
+    def check_wait(self, call: Call, refused: Result) -> None:
+        """After such a refusal. It raises if that settlement cannot come."""
 
 
 class HeadRefusal(NamedTuple):

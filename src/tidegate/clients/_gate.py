@@ -24,7 +24,6 @@ from .._runtime.runtime import Runtime
 from .._stores.base import Blob
 from ._hints import FINAL, OVERLOAD, RATE, Hints, QuotaReport, StatedWait
 from ._load import OVERLOADED, SERVED, UNTOLD, Attempt, Load
-from ._providers import AMPLE_OUTPUT, LONGEST_OUTPUT
 from ._quota import RoundTrip, ServerQuota
 from ._slowdown import Slowdown
 
@@ -35,7 +34,6 @@ _NEWS = 0.75  # A quota that has fallen to this share of what the others know is
 
 _LOOK_AGAIN = 0.25  # While a reply may end the wait sooner than it seems.
 _FRESH, _AMPLE = 0.1, 1000  # Seconds, and calls.
-_FIRST_REPLIES = 20  # Until a model has given so many, nothing is assumed of their length.
 USUAL_OUTPUT = 500  # Tokens, until replies have been seen.
 
 lock = fork.lock()  # It guards every gate.
@@ -57,8 +55,7 @@ class ServerGate:
         # By whether the prompt is cached, and by unit: the sums of recent calls' real costs and of their estimates.
         self.outcomes: dict[tuple[bool, str], tuple[float, float]] = {}
         self.recent_output = float(USUAL_OUTPUT)  # The longest of a model's recent replies that had no cap.
-        self.output_ceiling = LONGEST_OUTPUT  # What such a call is taken to write at most.
-        self._longest_output = self._uncapped_replies = 0
+        self.longest_output = 0  # And of all of them.
         self.next_exchange, self._told_calls = -math.inf, 0
         self._told: dict[str, int] = {}  # What remained, at the last exchange.
 
@@ -80,10 +77,7 @@ class ServerGate:
 
     def note_uncapped(self, written: int) -> None:
         self.recent_output = max(0.95 * self.recent_output, written)
-        self._longest_output = max(self._longest_output, written)
-        self._uncapped_replies += 1
-        is_known = self._uncapped_replies >= _FIRST_REPLIES
-        self.output_ceiling = max(AMPLE_OUTPUT if is_known else LONGEST_OUTPUT, self._longest_output)
+        self.longest_output = max(self.longest_output, written)
 
     def has_news(self) -> bool:
         return any(each.report.remaining < _NEWS * self._told.get(name, math.inf) for name, each in self.quotas.items())

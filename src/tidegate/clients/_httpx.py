@@ -68,6 +68,7 @@ def _watched_stream(library: Any) -> Any:
             self._compressed: list[bytes] = []
             is_kept = paced.is_model and "content-encoding" in paced.headers
             self._feed = self._compressed.append if is_kept else paced.feed
+            paced.note_reading(False)
 
         async def _at_end(self) -> None:
             if self._compressed:
@@ -75,16 +76,16 @@ def _watched_stream(library: Any) -> Any:
             await self._paced.close()
 
         def __iter__(self) -> Iterator[bytes]:
-            for piece in self._stream:
-                self._feed(piece)
-                yield piece
+            return self._paced.watch(self._stream, self._feed)
 
         def __aiter__(self) -> AsyncIterator[bytes]:
             self._pieces: AsyncIterator[bytes] = aiter(self._stream)
             return self
 
         async def __anext__(self) -> bytes:
+            self._paced.note_reading(True)
             self._feed(piece := await anext(self._pieces))
+            self._paced.note_reading(False)
             return piece
 
         def close(self) -> None:

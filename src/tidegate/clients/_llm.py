@@ -1,34 +1,38 @@
 """Pacing by tokens and money: a call is charged the most that it may use, and settled from its response.
 
-A call that sets no cap on its output reserves a ceiling. Where less is left, it takes most of that and is *short*,
-since to wait for more could take all day. Only so many may be short at once, which bounds what a budget is passed by.
-Under a limit that only sets the pace, the ceiling falls once the model is known, or most of the limit would go unused.
+With no cap on its output, that is the model's longest reply. A budget seldom has so much left for long, so a call goes
+if there is room for a usual reply, and the rest is an overdraft. No other call goes until that is settled or paid off.
 """
 
 import functools
 import hashlib
 import re
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
+from .._core.decision import calls_of
 from .._core.errors import StoreError
 from .._core.limits import LimitSet, default_name
-from .._core.messages import Call, Results, is_admitted
-from .._core.numbers import check_function, whole
+from .._core.messages import Call, Result
+from .._core.numbers import MAX_COUNT, SECOND, check_function, whole
 from .._limiter.backend import backend_of
 from .._limiter.limiter import Limiter
+from .._runtime.log import WarnOnce
 from .._runtime.runtime import Runtime
 from . import _providers as providers
 from ._gate import USUAL_OUTPUT, lock
-from ._pacer import LONGEST_PACE, ClientOptions, LimiterOption, PacedRequest, Pacer, Sender, value_for
+from ._pacer import ClientOptions, LimiterOption, PacedRequest, Pacer, Sender, value_for
 from ._tokens import Estimate, Usage, UsageReader, estimate
 
 _UNIT = re.compile(r"(requests|tokens|input_tokens|output_tokens)(?![a-z])|spend")
 _AWS_SIGNER = re.compile(r"AWS4-\S+ Credential=[^/]+")
-_MOST_SHORT = 2  # With one, a caller that holds a stream open could not make another call.
-_SHARE = 7 / 8  # Of what is left, that a short call takes.
+_UNREAD = 30  # Seconds, after which a response that nobody is reading is taken to have been left open.
+_SET_A_CAP = (
+    "calls to %r wait for the limit %r. With no cap on its output, each reserves %d tokens until it ends; "
+    "set max_tokens, so that more go at once"
+)
 
 _unsettled: "WeakSet[ModelCall]" = WeakSet()  # This process's calls that hold a reservation, or are asking for one.
 
@@ -45,6 +49,7 @@ class ModelPacer(Pacer):
     def __init__(self, runtime: Runtime, limiter: LimiterOption, options: Mapping[str, Any]) -> None:
         super().__init__(runtime, limiter, options)
         check_function(options.get("price"), "price")
+        self.advise = WarnOnce()
         if isinstance(limiter, Limiter) and not callable(options.get("cost")):
             self.budgets(backend_of(limiter).limits, self.own_costs(None))
 
@@ -91,7 +96,6 @@ class ModelCall(PacedRequest):
 
     _pacer: ModelPacer
     _reader: UsageReader | None = None
-    _short: Sequence[Hashable] = ()  # The cells in which it is.
     _has_company = True  # Whether others may have held reservations when it last asked.
 
     def _price(self) -> None:
@@ -138,73 +142,76 @@ class ModelCall(PacedRequest):
         return usage.input_tokens + usage.cached_tokens * self.provider.counts_cached
 
     def _reserve(self) -> None:
-        """Sets the cost to ask for, and the least that will do."""
+        """Sets the cost of the most that it may use, and the room that it needs."""
         if self._cap is not None or not self._budgets:
-            self._cost = self._least = self._by_limit(self._expected.output_tokens) if self._pacer.limiter else {}
+            self._cost = self._needs = self._by_limit(self._expected.output_tokens) if self._pacer.limiter else {}
             return
-        self._least = self._by_limit(self._call.choices * max(round(self.gate.recent_output), USUAL_OUTPUT))
-        self._cost = self._by_limit(self._call.choices * self.gate.output_ceiling)
-        longest = self._by_limit(self._call.choices * max(self.gate.output_ceiling, providers.LONGEST_OUTPUT))
+        self._priced_for = recent = self.gate.recent_output
+        self._cost = self._by_limit(self._most_output())
+        self._needs = self._by_limit(self._call.choices * max(round(recent), USUAL_OUTPUT))
         for limit in self.backend.limits:
-            if limit.name in self._budgets:
-                most = longest[limit.name] if limit.period > LONGEST_PACE else self._cost[limit.name]
-                room = 0 if limit.leaky_burst else int(_SHARE * limit.capacity)  # The next call would wait it all out.
-                self._cost[limit.name] = max(self._least[limit.name], min(most, room))
+            counts_output = self._cost.get(limit.name) != self._needs.get(limit.name)
+            if counts_output and (limit.leaky_burst or self._call.is_background):
+                cause = "a LeakyBucket gives nothing back" if limit.leaky_burst else "it runs in the background"
+                raise ValueError(
+                    f"the limit {limit.name!r} cannot count a call with no cap on its output, since {cause}; "
+                    'set max_tokens or the like, or give cost= with its "output_tokens"'
+                )
+
+    def _most_output(self) -> int:
+        longest = max(providers.longest_output(self._call.model), self.gate.longest_output)
+        return self._call.choices * longest if self._cap is None else self._cap
 
     def _by_limit(self, written: int) -> dict[str, int]:
-        """An estimate that could never fit takes all of the limit, since the real cost may."""
         sent, _, _, to_cache = self._expected
         costs = self._costs(Usage(sent, 0, written, to_cache), self.is_model) | self._own
-        reserved = {}
+        by_limit = {}
         for limit in self.backend.limits:
             unit = limit.name if limit.leased or limit.name in self._own else _unit(limit.name)
             if unit in costs:
-                reserved[limit.name] = min(costs[unit], max(1, limit.capacity))
-        return reserved
+                by_limit[limit.name] = min(costs[unit], MAX_COUNT)
+        return by_limit
+
+    def set_costs(self, calls: Sequence[Call]) -> None:
+        """An estimate that could never fit needs all of the limit, since the real cost may."""
+        if self._needs is not self._cost and self._priced_for != self.gate.recent_output:
+            self._reserve()
+        for call in calls:
+            if (name := call.limit.name) in self._cost:
+                call.cost = self._cost[name]
+                call.overdraft = max(0, call.cost - max(1, min(self._needs[name], call.limit.capacity)))
 
     def enter(self) -> int:
         if not (wait := super().enter()) and self._budgets:
             with lock:
                 _unsettled.add(self)
+                self._has_company = len(_unsettled) > 1 or self.backend.is_shared
         return wait
 
-    async def ask(self, calls: Sequence[Call], visit: Callable[..., Awaitable[Results]]) -> Results:
-        """It asks again for less, for as long as that may help."""
-        if self._cap is None:
-            self._reserve()  # Longer replies may have come while it waited.
-            for call in calls:
-                call.cost = self._cost.get(call.limit.name, call.cost)
-        had_company = len(_unsettled) > 1
-        results = await visit(calls)
-        while not is_admitted(results) and self._lower(calls, results):
-            results = await visit(calls)
-        self._has_company = had_company or len(_unsettled) > 1 or self.backend.is_shared
-        return results
+    def turn_back(self) -> None:
+        super().turn_back()
+        with lock:
+            _unsettled.discard(self)
+            self._has_company |= bool(_unsettled)
 
     def awaits_settlement(self, call: Call) -> bool:
         return call.limit.name in self._budgets and self._has_company
 
-    def _lower(self, calls: Sequence[Call], refused: Results) -> bool:
-        """Whether there was a cost that it could lower."""
-        short_before = self._short
+    def check_wait(self, call: Call, refused: Result) -> None:
+        name, pacer = call.limit.name, self._pacer
+        if self._cap is None and call.overdraft:
+            pacer.advise(_SET_A_CAP, self._call.model, name, self._most_output())
         with lock:
-            others = [each for each in _unsettled if each is not self and each.backend.store is self.backend.store]
-            for call, result in zip(calls, refused, strict=True):
-                least = self._least.get(call.limit.name, call.cost)
-                already = sum(call.cell in each._short for each in others)
-                if call.cost > max(least, result.remaining) and already < _MOST_SHORT:
-                    call.cost = max(least, int(_SHARE * result.remaining))
-                    self._short = (*self._short, call.cell)
-        return self._short != short_before
-
-    def turn_back(self) -> None:
-        super().turn_back()
-        self._forget()
-
-    def _forget(self) -> None:
-        with lock:
-            _unsettled.discard(self)
-            self._short = ()
+            holders = [each for each in _unsettled if each._is_open and each.backend.store is self.backend.store]
+        long_ago = self.gate.now() - _UNREAD
+        unread = [each for each in holders if each.unread_since <= long_ago]
+        if unread and refused.wait > pacer.max_pause * SECOND:
+            spare = call.limit.capacity - refused.used + _held(holders, call) - call.need  # Once all have ended.
+            if 0 <= spare < _held(unread, call):
+                raise ValueError(
+                    f"what is left of the limit {name!r} is reserved for a response that nobody has read for {_UNREAD} "
+                    "seconds; read or close it before the next call, or set a lower max_tokens"
+                )
 
     def feed(self, piece: bytes) -> None:
         if self.is_model and (self._budgets or not self.flight.has_ample_room):
@@ -213,7 +220,7 @@ class ModelCall(PacedRequest):
 
     async def _settle(self) -> None:
         """Unless the caller has."""
-        reader, self._reader, short = self._reader, None, self._short
+        reader, self._reader = self._reader, None
         if not self._budgets:
             if reader:
                 self._usage(reader)  # The gate learns from it.
@@ -225,8 +232,8 @@ class ModelCall(PacedRequest):
                 with suppress(StoreError):
                     await self.backend.release(self._runtime, self.charge.decision, final)
         finally:
-            self._forget()
-            self.backend.queues.wake(short)
+            with lock:
+                _unsettled.discard(self)
 
     def _usage(self, reader: UsageReader) -> Usage | None:
         """What it is to be charged. None leaves the reservation."""
@@ -244,11 +251,16 @@ class ModelCall(PacedRequest):
         # What the model did unseen is judged by the time that it had for it.
         silence = self.gate.now() - self._sent if reader.silence is None else reader.silence
         seen = usage.output_tokens if usage else 0
-        most = self._cap or self.gate.output_ceiling
+        most = self._most_output()
         written = min(seen + round(silence * providers.TOKENS_A_SECOND), max(seen, most))
         if usage:
             return usage._replace(output_tokens=written)
         return self._expected._replace(output_tokens=max(written, self._expected.output_tokens))
+
+
+def _held(holders: Iterable[ModelCall], call: Call) -> int:
+    """What they have reserved in its cell."""
+    return sum(each.cost for holder in holders for each in calls_of(holder.charge.decision) if each.cell == call.cell)
 
 
 @functools.lru_cache(256)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 import sys
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from traceback import walk_tb
 from types import FrameType
 from typing import Any, TypeAlias, TypedDict
@@ -15,7 +16,7 @@ from .._core import arguments
 from .._core.algorithms import TokenBucket
 from .._core.arguments import Costs, Keys
 from .._core.errors import StoreError
-from .._core.messages import Call, Results
+from .._core.messages import Call, Result
 from .._core.numbers import MAX_COUNT, SECOND, Duration, Timeout, check_function, duration, quote, whole
 from .._limiter import blocking
 from .._limiter.admission import Admission, Charge
@@ -35,7 +36,7 @@ TOKEN_UNITS = ("tokens", "input_tokens", "output_tokens")
 NO_ROOM = "the limiter has no room"
 
 _NO_LIMIT = {"server": TokenBucket(f"{MAX_COUNT}/s")}  # It never binds, and holds the server's pauses.
-LONGEST_PACE = 60 * SECOND  # A limit with a longer period is a budget.
+_LONGEST_PACE = 60 * SECOND  # A limit with a longer period is a budget.
 _LIBRARIES = ("httpcore", "urllib3", "requests.", "botocore")
 # Their functions that wait for a connection, make one, or sign a request.
 _BEFORE_SENDING = re.compile(r"wait_for_connection|_(get|new)_conn|_?connect(_to_proxy)?|start_tls|cert_verify|sign")
@@ -131,6 +132,7 @@ class PacedRequest:
     provider = OPENAI
     is_model = is_cached = False  # Whether it is a call to a model, and asks for its prompt to be cached.
     is_final = False  # Whether it was refused, and waiting will not help.
+    unread_since = math.inf  # When its caller was handed the response or a piece of it, unless it has asked for more.
     _is_open = False  # From an attempt's admission until `close`.
 
     def __init__(self, pacer: Pacer, sender: Any) -> None:
@@ -214,17 +216,20 @@ class PacedRequest:
         if self._sent > began + 1:
             log().debug("a call to %r waited %.1f s: %s", self._sender.host, self._sent - began, gate.reason or NO_ROOM)
 
+    def set_costs(self, calls: Sequence[Call]) -> None:
+        """Only a call to a model has a cost that is not known until its end."""
+
     def enter(self) -> int:
         return self.flight.enter(self._sender.read_timeout) if self._adapts else 0
 
-    def ask(self, calls: Sequence[Call], visit: Callable[..., Awaitable[Results]]) -> Awaitable[Results]:
-        return visit(calls)
+    def turn_back(self) -> None:
+        self.flight.turn_back()
 
     def awaits_settlement(self, call: Call) -> bool:
         return False
 
-    def turn_back(self) -> None:
-        self.flight.turn_back()
+    def check_wait(self, call: Call, refused: Result) -> None:
+        pass
 
     async def heed(self, status: int, headers: dict[str, str], body: str, resent: int | None) -> bool:
         """Takes in a response, and says whether to send again. With None for `resent`, the library is going to."""
@@ -258,8 +263,20 @@ class PacedRequest:
     def feed(self, piece: bytes) -> None:
         """Whoever passes the body of a model's response on must show it here."""
 
+    def note_reading(self, is_reading: bool) -> None:
+        """And must say when the caller begins to wait for a piece, and when it stops."""
+        self.unread_since = math.inf if is_reading else self.gate.now()
+
+    def watch(self, pieces: Iterable[bytes], feed: Callable[[bytes], None]) -> Iterator[bytes]:
+        self.note_reading(True)
+        for piece in pieces:
+            feed(piece)
+            self.note_reading(False)
+            yield piece
+            self.note_reading(True)
+
     async def _settle(self) -> None:
-        """Only a call to a model has a cost that is known at its end."""
+        pass
 
     async def close(self) -> None:
         """Harmless twice."""
@@ -301,4 +318,4 @@ def _counts_calls(call: Call) -> bool:
 
 def _sets_the_pace(call: Call) -> bool:
     """Such a limit counts even a call that was never sent, or a loop of retries would hammer a dead host."""
-    return _counts_calls(call) and call.limit.period <= LONGEST_PACE
+    return _counts_calls(call) and call.limit.period <= _LONGEST_PACE

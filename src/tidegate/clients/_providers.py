@@ -86,9 +86,16 @@ MOST_OUTPUT = {
 CHOICES = {"n", "best_of", "candidateCount", "candidate_count", "num_generations"}
 TIER_FIELDS, OWN_TIERS = ("speed", "service_tier", "serviceTier"), ("fast", "flex")  # They are refused by themselves.
 TIER_HEADER = "x-vertex-ai-llm-shared-request-type"
-# For a call with no cap: the most that GPT-5 writes, by developers.openai.com/api/docs/models, and what the guide to
-# reasoning there says to allow for a reply with its thinking.
-LONGEST_OUTPUT, AMPLE_OUTPUT = 128_000, 25_000
+# The most that a model writes in a call with no cap, with its thinking, by litellm's list of models. The first match
+# counts. The last is for GPT-5 and 6, Claude and what Groq serves, and is the guess for a name that tells nothing.
+_LONGEST_OUTPUTS = {
+    r"gpt-(3\.?5|4o|4-|4$)": 16_384,
+    r"gpt-4\.1": 32_768,
+    r"gemini-[1-3]\b": 65_536,
+    r"gpt-5-pro|deepseek|kimi|minimax": 524_288,
+    r"gemini|grok": 1_048_576,
+    "": 131_072,
+}
 # A request, or the start of a stream, whose model may think without showing it. The speed is above that of such models.
 THINKING = re.compile(
     rb'"model":\s?"([^"]*/)?(gpt-[5-9]|o\d|gemini|grok)|"(reasoning_)?effort":\s?"(?!none)|"thinking":\s?\{(?![^}]*disab)'
@@ -128,6 +135,11 @@ WRITTEN_TEXT = re.compile(
 @functools.lru_cache(256)
 def provider_of(host: str, path: str, agent: str) -> Provider:
     return next(each for each in PROVIDERS if re.search(each.sign, f"{host} {path} {agent}"))
+
+
+@functools.lru_cache(256)
+def longest_output(model: str) -> int:
+    return next(tokens for name, tokens in _LONGEST_OUTPUTS.items() if re.search(name, model, re.IGNORECASE))
 
 
 @functools.lru_cache(256)

@@ -29,6 +29,7 @@ class Estimate(NamedTuple):
     is_cached: bool = False  # Whether it asks for its prompt to be cached.
     is_countable: bool = True
     choices: int = 1  # How many replies it asks for.
+    is_background: bool = False  # Whether its reply is to be fetched later, and so will not be seen.
 
 
 def estimate(body: bytes, path: str) -> Estimate | None:
@@ -58,10 +59,9 @@ def estimate(body: bytes, path: str) -> Estimate | None:
             tier += value
     if isinstance(prompts := call.get("prompt"), list):  # Each is completed, unless they are the tokens of one.
         choices *= max(1, sum(isinstance(each, _SIZED) for each in prompts))
-    if not cap and call.get("background") is True:  # Its reply will not be seen.
-        cap = providers.AMPLE_OUTPUT
     most = 0 if kind == "input only" else min(cap * choices, MAX_COUNT // 2) or None
-    return Estimate(model, sent, most, tier, bool(providers.CACHE_MARKS.search(body)), True, choices)
+    is_cached, is_background = bool(providers.CACHE_MARKS.search(body)), call.get("background") is True
+    return Estimate(model, sent, most, tier, is_cached, True, choices, is_background)
 
 
 def _size(value: Any, name: str, is_text: bool | None = None) -> int:

@@ -1,6 +1,6 @@
 """Pacing for Amazon Bedrock: `pace(boto3.client("bedrock-runtime"))`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from io import BytesIO
 from typing import Any, TypeVar, Unpack
 from urllib.parse import urlsplit
@@ -11,7 +11,7 @@ from botocore.response import StreamingBody
 from .._runtime.runtime import BLOCKING, run_sync
 from ._hints import plain_headers
 from ._llm import LlmOptions, ModelPacer
-from ._pacer import LimiterOption, Sender
+from ._pacer import LimiterOption, PacedRequest, Sender
 
 __all__ = ["pace"]
 
@@ -29,18 +29,17 @@ class _BotoRequest(Sender):
         return urlsplit(self.request.url).path, {}, body
 
 
-def _read_along(raw: Any, feed: Callable[[bytes], None], at_end: Callable[[], object]) -> None:
+def _read_along(raw: Any, paced: PacedRequest) -> None:
     read, close = raw.stream, raw.close
 
     def stream() -> Iterator[bytes]:
         try:
-            for piece in read():
-                feed(piece)
-                yield piece
+            yield from paced.watch(read(), paced.feed)
         finally:
-            at_end()
+            run_sync(paced.close())
 
-    vars(raw).update(stream=stream, close=lambda: (close(), at_end()))
+    vars(raw).update(stream=stream, close=lambda: (close(), run_sync(paced.close())))
+    paced.note_reading(False)
 
 
 def _after_attempt(request_dict: Any, response: Any, caught_exception: Any, attempts: int, **_: Any) -> int | None:
@@ -53,7 +52,7 @@ def _after_attempt(request_dict: Any, response: Any, caught_exception: Any, atte
     refusal = http.text if http.status_code >= 300 else ""
     again = run_sync(paced.heed(http.status_code, plain_headers(http.headers), refusal, attempts - 1))
     if any(isinstance(each, EventStream) for each in parsed.values()):
-        _read_along(http.raw, paced.feed, lambda: run_sync(paced.close()))
+        _read_along(http.raw, paced)
         return None
     try:
         if isinstance(parsed.get("body"), StreamingBody):
