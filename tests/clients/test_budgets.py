@@ -20,9 +20,9 @@ from tidegate.clients.llm import pace
 from tests.support.provider import events
 from tests.support.servers import eventually
 
-CALL = {"model": "m", "prompt": "x" * 40}
+CALL = {"model": "llama-3", "prompt": "x" * 40}
 SENT = 10
-LONGEST = 131_072  # For a model whose name tells nothing.
+LONGEST = 131_072  # That this model can write.
 
 
 def reply(written):
@@ -140,9 +140,12 @@ def test_calls_that_wait_for_want_of_a_cap_are_told_of_it_once(caplog):
         ({"model": "ft:gpt-4.1-2025-04-14:team"}, 32_768),
         ({"model": "gpt-5"}, LONGEST),
         ({"model": "gemini-2.5-pro"}, 65_536),
-        ({"model": "DeepSeek-V4-Pro"}, 524_288),
+        ({"model": "gpt-5-pro"}, 272_000),
+        ({"model": "o4-mini"}, LONGEST),
+        ({"model": "us.anthropic.Claude-Opus-4-6"}, LONGEST),
+        ({"model": "Qwen/Qwen3-Next-80B"}, 1_048_576),
+        ({"model": "our-deployment"}, 1_048_576),
         ({"model": "gemini-4-argon"}, 1_048_576),
-        ({"model": "gemini-flash-latest"}, 1_048_576),
     ],
 )
 def test_the_most_that_a_call_may_write_is_reserved_even_if_that_is_more_than_the_limit(clock, call, reserved):
@@ -158,7 +161,7 @@ def test_a_model_that_wrote_more_than_was_thought_possible_reserves_that_from_th
 
     limiter, reserved, lengths = Limiter({"output_tokens": "9000000/s"}, clock=clock), [], [5] * 30 + [200_000, 5, 5]
     client = connect(answer, limiter)
-    for call in [CALL] * 32 + [CALL | {"model": "other"}]:
+    for call in [CALL] * 32 + [CALL | {"model": "llama-3.1"}]:
         client.post("/", json=call)
         clock.advance(2)
     assert reserved == [LONGEST] * 31 + [200_000, LONGEST]

@@ -87,14 +87,14 @@ CHOICES = {"n", "best_of", "candidateCount", "candidate_count", "num_generations
 TIER_FIELDS, OWN_TIERS = ("speed", "service_tier", "serviceTier"), ("fast", "flex")  # They are refused by themselves.
 TIER_HEADER = "x-vertex-ai-llm-shared-request-type"
 # The most that a model writes in a call with no cap, with its thinking, by litellm's list of models. The first match
-# counts. The last is for GPT-5 and 6, Claude and what Groq serves, and is the guess for a name that tells nothing.
+# counts. Any other model may write until its context is full, as vLLM lets it.
 _LONGEST_OUTPUTS = {
     r"gpt-(3\.?5|4o|4-|4$)": 16_384,
     r"gpt-4\.1": 32_768,
     r"gemini-[1-3]\b": 65_536,
-    r"gpt-5-pro|deepseek|kimi|minimax": 524_288,
-    r"gemini|grok": 1_048_576,
-    "": 131_072,
+    r"gpt-5-pro": 272_000,
+    r"gpt-(5|6|oss)|\bo[134]\b|claude|amazon\.|llama-?3": 131_072,
+    "": 1_048_576,
 }
 # A request, or the start of a stream, whose model may think without showing it. The speed is above that of such models.
 THINKING = re.compile(
