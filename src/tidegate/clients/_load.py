@@ -11,6 +11,7 @@ _STALL = 10  # Seconds with no call begun, after which one more may go. Its call
 _GROWTH = 0.12  # Of the ceiling at each success, for each turn of all its places since a refusal lowered it.
 _SAFE, _SAFER = 0.75, 0.55  # The share of a timeout that calls may take: at first, and once that was too much.
 _FEW_PLACES = 8  # With fewer, the ceiling grows as with so many, or most calls would be probes.
+_AVERAGED = 8  # Calls, over which the level and the latency are smoothed.
 _RECENT = 64  # Calls.
 _RUN = 8  # So many refusals in a row are no chance.
 
@@ -70,7 +71,7 @@ class Load:
         if not self._in_time:
             self._ceiling += _GROWTH * (self._served - self._served_at_cut) / max(_FEW_PLACES, self._room)
             return
-        calls = min(level, _FEW_PLACES)  # At most one turn of the places, or a low ceiling would be slow to rise.
+        calls = min(level, _AVERAGED)  # At most one turn of the places, or a low ceiling would be slow to rise.
         self._level += (level - self._level) / calls
         self._latency += (latency - self._latency) / calls
         fitting = self._in_time * self._level / max(self._latency, 1e-6)  # By Little's law.
