@@ -1,8 +1,11 @@
 """The user's own budget, where the request sets no cap on the output or the reply does not say how much there was."""
 
 import asyncio
+import gc
 import itertools
 import json
+import subprocess
+import sys
 import threading
 import time
 import uuid
@@ -138,6 +141,9 @@ def test_calls_that_wait_for_want_of_a_cap_are_told_of_it_once(caplog):
         ({"model": "gpt-4o-mini"}, 16_384),
         ({"model": "gpt-35-turbo"}, 16_384),
         ({"model": "ft:gpt-4.1-2025-04-14:team"}, 32_768),
+        ({"model": "gpt-4-1-mini"}, 32_768),
+        ({"model": "gpt-4-1106-preview"}, 16_384),
+        ({"max_tokens": 10**9, "n": 2}, 2 * 1_048_576),
         ({"model": "gpt-5"}, LONGEST),
         ({"model": "gemini-2.5-pro"}, 65_536),
         ({"model": "gpt-5-pro"}, 272_000),
@@ -152,6 +158,62 @@ def test_the_most_that_a_call_may_write_is_reserved_even_if_that_is_more_than_th
     limiter, during = Limiter({"output_tokens": "20000/day"}, clock=clock), []
     connect(lambda request: during.append(used(limiter)) or reply(90), limiter).post("/", json=CALL | call)
     assert (during, used(limiter)) == ([reserved], 90)
+
+
+@pytest.mark.parametrize(
+    ("path", "reserved"),
+    [
+        ("/v1/rerank", 0),
+        ("/api/embed", 0),
+        ("/model/cohere.embed-english-v3/invoke", 0),
+        ("/model/amazon.titan-embed-image-v1/invoke", 0),
+        ("/v1/models/text-embedding-005:predict", 0),
+        ("/v1/images/generations", 32_768),
+        ("/v1/audio/speech", 32_768),
+        ("/v1/models/imagen-4.0-generate-001:predict", 32_768),
+        ("/openai/deployments/embedded-image-helper/chat/completions", 1_048_576),
+    ],
+)
+def test_a_call_that_writes_no_text_reserves_no_long_reply(clock, path, reserved):
+    limiter, during = Limiter({"output_tokens": "20000/day"}, clock=clock), []
+    connect(lambda request: during.append(used(limiter)) or reply(0), limiter).post(path, json=CALL)
+    assert during == [reserved]
+
+
+def test_training_cannot_be_counted(clock):
+    client = connect(lambda request: reply(0), Limiter({"tokens": "20000/day"}, clock=clock))
+    with pytest.raises(ValueError, match="cannot count a call to '/v1/fine_tuning/jobs'"):
+        client.post("/v1/fine_tuning/jobs", json={"model": "gpt-4o", "training_file": "f"})
+
+
+def test_a_reply_of_many_choices_is_not_taken_for_one_long_one(clock):
+    limiter = Limiter({"output_tokens": "100000/day"}, clock=clock)
+    client = connect(lambda request: reply(10 * 1000), limiter, timeout=0)
+    for _ in range(10):
+        client.post("/", json=CALL | {"n": 10})
+    assert used(limiter) == 100_000
+
+
+def test_a_reservation_may_be_priced_above_any_limit(clock):
+    limiter = Limiter({"spend": "500000000000/day"}, clock=clock)
+    client = connect(lambda request: reply(90), limiter, price=lambda model, usage: 60_000 * usage.output_tokens)
+    client.post("/", json=CALL | {"model": "ours", "n": 16})
+    assert used(limiter) == 90 * 60_000
+
+
+@pytest.mark.parametrize(("cap", "reserved"), [(None, LONGEST), (900, 900)])
+def test_a_stream_from_the_background_is_settled_only_if_it_is_read_to_its_usage(clock, cap, reserved):
+    def answer(request):
+        events = [b'data: {"delta": "Hi"}\n\n', b"data: " + reply(90).read() + b"\n\n"]
+        return httpx2.Response(200, headers={"content-type": "text/event-stream"}, content=iter(events))
+
+    limiter = Limiter({"output_tokens": "9000000/day"}, clock=clock)
+    client, call = connect(answer, limiter), CALL | {"background": True, "stream": True, "max_output_tokens": cap}
+    client.post("/", json=call)
+    assert used(limiter) == 90
+    with client.stream("POST", "/", json=call) as response:
+        next(response.iter_raw())
+    assert used(limiter) == 90 + reserved
 
 
 def test_a_model_that_wrote_more_than_was_thought_possible_reserves_that_from_then_on(clock):
@@ -181,6 +243,14 @@ def test_a_call_with_no_cap_that_could_not_be_settled_is_an_error(clock, limit, 
     connect(queued, limiter).post("/", json=CALL | call | {"max_output_tokens": 900})
     assert used(limiter) == 900
     assert connect(queued, Limiter({"input_tokens": limit}, clock=clock)).post("/", json=CALL | call).is_success
+
+
+def test_a_cap_is_not_advised_where_the_budget_is_spent(sqlite_url, clock, caplog):
+    limiter = Limiter({"tokens": "20000/day"}, store=sqlite_url, name="llm", clock=clock)
+    limiter.hit("k", 20_000)
+    with pytest.raises(RateLimited):
+        connect(lambda request: reply(90), limiter, timeout=2).post("/", json=CALL)
+    assert not caplog.messages
 
 
 def test_a_spent_budget_is_refused_at_once(clock):
@@ -214,6 +284,62 @@ def test_a_response_that_is_left_open_with_all_of_a_long_budget_is_an_error_and_
         list(pieces)
     client.post("/", json=CALL)
     assert (clock.now, used(limiter)) == (30, 200)
+
+
+def leave_open(client):
+    return client.send(client.build_request("POST", "/", json=CALL), stream=True)
+
+
+@pytest.fixture
+def no_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collections")
+@pytest.mark.parametrize("period", ["minute", "day"])
+def test_a_response_that_is_dropped_does_not_hold_up_the_next_call(clock, period):
+    limiter = Limiter({"tokens": f"20000/{period}"}, clock=clock)
+    client = connect(lambda request: reply(90), limiter, timeout=5)
+    for _ in range(3):
+        leave_open(client)
+    client.post("/", json=CALL)
+    assert (clock.now, used(limiter)) == (0, 3 * (SENT + 500) + 100)
+
+
+@pytest.mark.usefixtures("no_collections")
+def test_a_response_that_is_dropped_while_a_call_waits_lets_it_go(clock):
+    async def calls():
+        held = [await leave_open(client)]
+        waiting = asyncio.create_task(client.post("/", json=CALL))
+        await ASYNC.sleep(2.5, clock)
+        held.clear()
+        await waiting
+
+    client = connect(lambda request: reply(90), Limiter({"tokens": "20000/day"}, clock=clock), httpx2.AsyncClient)
+    asyncio.run(calls())
+    assert 2.5 <= clock.now <= 5
+
+
+def test_a_response_that_is_dropped_is_settled_though_no_call_follows(clock):
+    limiter = Limiter({"tokens": "20000/day"}, clock=clock)
+    leave_open(connect(lambda request: reply(90), limiter))
+    gc.collect()
+    eventually(lambda: used(limiter) == SENT + 500)
+
+
+def test_a_response_that_is_open_at_exit_is_settled(sqlite_url):
+    program = f"""
+import httpx2, tidegate, tidegate.clients.llm
+limiter = tidegate.Limiter({{"input_tokens": "99/day", "tokens": "20000/day"}}, store={sqlite_url!r}, name="llm")
+transport = httpx2.MockTransport(lambda request: httpx2.Response(200, content=iter([b""])))
+client = tidegate.clients.llm.pace(httpx2.Client(transport=transport), limiter, key="k")
+response = client.send(client.build_request("POST", "http://p", json={CALL!r}), stream=True)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+    limits = Limiter({"input_tokens": "99/day", "tokens": "20000/day"}, store=sqlite_url, name="llm").peek("k").limits
+    assert limits["input_tokens"].used == SENT and SENT + 500 <= limits["tokens"].used < 20_000
 
 
 def test_a_response_that_is_left_open_holds_a_limit_of_a_minute_for_that_minute(clock):

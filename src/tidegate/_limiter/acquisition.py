@@ -22,7 +22,7 @@ from .backend import Backend
 from .departure import Departure
 from .queues import LARGEST_FRONT, Checkpoint, HeadRefusal, Place, QueueName, WaitQueue, least_wait, too_long
 
-_CHECK_AGAIN = 10 * SECOND  # That the settlement which a call waits for can still come.
+_CHECK_AGAIN = SECOND  # That the settlement which a call waits for can still come.
 
 
 class Acquisition:
@@ -275,7 +275,7 @@ class Acquisition:
             extra.turn_back()
             for call, result in zip(self._calls, results, strict=True):
                 if result.wait > result.blocked_for and extra.awaits_settlement(call):
-                    extra.check_wait(call, result)
+                    await extra.check_wait(call, result)
         return results
 
     async def _hit_for_followers(self, queue: WaitQueue) -> Results:

@@ -44,7 +44,7 @@ class Checkpoint(Protocol):
     def awaits_settlement(self, call: Call) -> bool:
         """Whether a refusal of it may be for charges that are yet to be settled for less."""
 
-    def check_wait(self, call: Call, refused: Result) -> None:
+    async def check_wait(self, call: Call, refused: Result) -> None:
         """After such a refusal. It raises if that settlement cannot come."""
 
 

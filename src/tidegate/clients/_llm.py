@@ -6,23 +6,25 @@ if there is room for a usual reply, and the rest is an overdraft. No other call 
 
 import functools
 import hashlib
+import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
-from weakref import WeakSet
 
-from .._core.decision import calls_of
 from .._core.errors import StoreError
 from .._core.limits import LimitSet, default_name
 from .._core.messages import Call, Result
 from .._core.numbers import MAX_COUNT, SECOND, check_function, whole
+from .._limiter.admission import RENEWER
 from .._limiter.backend import backend_of
 from .._limiter.limiter import Limiter
 from .._runtime.log import WarnOnce
 from .._runtime.runtime import Runtime
 from . import _providers as providers
-from ._gate import USUAL_OUTPUT, lock
+from ._gate import USUAL_OUTPUT
+from ._holders import HOLDERS
 from ._pacer import ClientOptions, LimiterOption, PacedRequest, Pacer, Sender, value_for
 from ._tokens import Estimate, Usage, UsageReader, estimate
 
@@ -33,8 +35,6 @@ _SET_A_CAP = (
     "calls to %r wait for the limit %r. With no cap on its output, each reserves %d tokens until it ends; "
     "set max_tokens, so that more go at once"
 )
-
-_unsettled: "WeakSet[ModelCall]" = WeakSet()  # This process's calls that hold a reservation, or are asking for one.
 
 
 class LlmOptions(ClientOptions, total=False):
@@ -98,6 +98,12 @@ class ModelCall(PacedRequest):
     _reader: UsageReader | None = None
     _has_company = True  # Whether others may have held reservations when it last asked.
 
+    def __del__(self) -> None:
+        super().__del__()
+        if self.is_open and self._budgets and self._process == os.getpid():
+            RENEWER.forget(self._admission)
+            HOLDERS.drop(self)
+
     def _price(self) -> None:
         pacer, sender = self._pacer, self._sender
         path, headers, self._body = sender.content()
@@ -110,7 +116,7 @@ class ModelCall(PacedRequest):
         self._budgets = pacer.budgets(self.backend.limits, own, "" if self._call.is_countable else path)
         self._cap = own.get("output_tokens", self._call.most_output)
         sent = own.get("input_tokens", self._call.input_tokens)
-        written = round(self.gate.recent_output) if self._cap is None else self._cap
+        written = self._call.choices * round(self.gate.recent_output) if self._cap is None else self._cap
         self._expected = Usage(sent, 0, written, sent if self.is_cached else 0)
         self._units = self._counted(sent, min(written, USUAL_OUTPUT)) | own
         self._reserve()
@@ -135,7 +141,8 @@ class ModelCall(PacedRequest):
         sent, written = self._input_of(usage), usage.output_tokens
         costs = {"tokens": sent + written, "input_tokens": sent, "output_tokens": written}
         if price := self._pacer.options.get("price"):
-            costs["spend"] = whole(price(self._call.model, usage), "what price returns") if is_billed else 0
+            spend = price(self._call.model, usage) if is_billed else 0
+            costs["spend"] = min(whole(spend, "what price returns", most=sys.maxsize), MAX_COUNT)
         return costs
 
     def _input_of(self, usage: Usage) -> int:
@@ -149,9 +156,10 @@ class ModelCall(PacedRequest):
         self._priced_for = recent = self.gate.recent_output
         self._cost = self._by_limit(self._most_output())
         self._needs = self._by_limit(self._call.choices * max(round(recent), USUAL_OUTPUT))
+        is_unseen = self._call.is_background and not self._call.is_stream
         for limit in self.backend.limits:
             counts_output = self._cost.get(limit.name) != self._needs.get(limit.name)
-            if counts_output and (limit.leaky_burst or self._call.is_background):
+            if counts_output and (limit.leaky_burst or is_unseen):
                 cause = "a LeakyBucket gives nothing back" if limit.leaky_burst else "it runs in the background"
                 raise ValueError(
                     f"the limit {limit.name!r} cannot count a call with no cap on its output, since {cause}; "
@@ -159,7 +167,7 @@ class ModelCall(PacedRequest):
                 )
 
     def _most_output(self) -> int:
-        longest = max(providers.longest_output(self._call.model), self.gate.longest_output)
+        longest = max(self._call.longest_output, self.gate.longest_output)
         return self._call.choices * longest if self._cap is None else self._cap
 
     def _by_limit(self, written: int) -> dict[str, int]:
@@ -183,35 +191,28 @@ class ModelCall(PacedRequest):
 
     def enter(self) -> int:
         if not (wait := super().enter()) and self._budgets:
-            with lock:
-                _unsettled.add(self)
-                self._has_company = len(_unsettled) > 1 or self.backend.is_shared
+            HOLDERS.add(self)
+            self._process, self._has_company = os.getpid(), len(HOLDERS) > 1 or self.backend.is_shared
         return wait
 
     def turn_back(self) -> None:
         super().turn_back()
-        with lock:
-            _unsettled.discard(self)
-            self._has_company |= bool(_unsettled)
+        HOLDERS.discard(self)
+        self._has_company |= bool(HOLDERS)
 
     def awaits_settlement(self, call: Call) -> bool:
         return call.limit.name in self._budgets and self._has_company
 
-    def check_wait(self, call: Call, refused: Result) -> None:
+    async def check_wait(self, call: Call, refused: Result) -> None:
         name, pacer = call.limit.name, self._pacer
-        if self._cap is None and call.overdraft:
+        if HOLDERS.unread_for(self, call, refused) >= _UNREAD and refused.wait > pacer.max_pause * SECOND:
+            raise ValueError(
+                f"what is left of the limit {name!r} is reserved for a response that nobody has read for {_UNREAD} "
+                "seconds; read or close it before the next call, or set a lower max_tokens"
+            )
+        await HOLDERS.settle_dropped(self._runtime)
+        if self._cap is None and call.overdraft and HOLDERS.sharing(self, call):
             pacer.advise(_SET_A_CAP, self._call.model, name, self._most_output())
-        with lock:
-            holders = [each for each in _unsettled if each._is_open and each.backend.store is self.backend.store]
-        long_ago = self.gate.now() - _UNREAD
-        unread = [each for each in holders if each.unread_since <= long_ago]
-        if unread and refused.wait > pacer.max_pause * SECOND:
-            spare = call.limit.capacity - refused.used + _held(holders, call) - call.need  # Once all have ended.
-            if 0 <= spare < _held(unread, call):
-                raise ValueError(
-                    f"what is left of the limit {name!r} is reserved for a response that nobody has read for {_UNREAD} "
-                    "seconds; read or close it before the next call, or set a lower max_tokens"
-                )
 
     def feed(self, piece: bytes) -> None:
         if self.is_model and (self._budgets or not self.flight.has_ample_room):
@@ -232,18 +233,19 @@ class ModelCall(PacedRequest):
                 with suppress(StoreError):
                     await self.backend.release(self._runtime, self.charge.decision, final)
         finally:
-            with lock:
-                _unsettled.discard(self)
+            HOLDERS.discard(self)
 
     def _usage(self, reader: UsageReader) -> Usage | None:
         """What it is to be charged. None leaves the reservation."""
         if self.status >= 300 or not self._was_sent:
             return Usage(0, 0, 0)
         usage = reader.usage(self._expected)
+        if self._call.is_background and not reader.is_stated:  # The work goes on.
+            return None
         if usage:
             self.flight.note_real(self._counted(self._input_of(usage), usage.output_tokens))
             if self._cap is None:
-                self.gate.note_uncapped(usage.output_tokens)
+                self.gate.note_uncapped(usage.output_tokens // self._call.choices)
             if reader.is_stated or not (reader.names_a_thinker or providers.THINKING.search(self._body)):
                 return usage
         elif self._cap is not None:
@@ -256,11 +258,6 @@ class ModelCall(PacedRequest):
         if usage:
             return usage._replace(output_tokens=written)
         return self._expected._replace(output_tokens=max(written, self._expected.output_tokens))
-
-
-def _held(holders: Iterable[ModelCall], call: Call) -> int:
-    """What they have reserved in its cell."""
-    return sum(each.cost for holder in holders for each in calls_of(holder.charge.decision) if each.cell == call.cell)
 
 
 @functools.lru_cache(256)

@@ -133,7 +133,8 @@ class PacedRequest:
     is_model = is_cached = False  # Whether it is a call to a model, and asks for its prompt to be cached.
     is_final = False  # Whether it was refused, and waiting will not help.
     unread_since = math.inf  # When its caller was handed the response or a piece of it, unless it has asked for more.
-    _is_open = False  # From an attempt's admission until `close`.
+    collect_at = -math.inf  # From when it is worth seeing whether its unread response has been dropped.
+    is_open = False  # From an attempt's admission until `close`.
 
     def __init__(self, pacer: Pacer, sender: Any) -> None:
         self._pacer, self._sender, self._runtime = pacer, sender, pacer.runtime
@@ -146,7 +147,7 @@ class PacedRequest:
         self._price()
 
     def __del__(self) -> None:
-        if self._is_open:
+        if self.is_open:
             self.flight.end()
 
     def _price(self) -> None:
@@ -212,7 +213,7 @@ class PacedRequest:
         finally:
             gate.waiting.discard(self)
         self._sent = gate.now()
-        self._is_open = self._was_sent = True
+        self.is_open = self._was_sent = True
         if self._sent > began + 1:
             log().debug("a call to %r waited %.1f s: %s", self._sender.host, self._sent - began, gate.reason or NO_ROOM)
 
@@ -228,7 +229,7 @@ class PacedRequest:
     def awaits_settlement(self, call: Call) -> bool:
         return False
 
-    def check_wait(self, call: Call, refused: Result) -> None:
+    async def check_wait(self, call: Call, refused: Result) -> None:
         pass
 
     async def heed(self, status: int, headers: dict[str, str], body: str, resent: int | None) -> bool:
@@ -280,7 +281,7 @@ class PacedRequest:
 
     async def close(self) -> None:
         """Harmless twice."""
-        was_open, self._is_open = self._is_open, False
+        was_open, self.is_open = self.is_open, False
         self.flight.end(outcome=SERVED if 0 < self.status < 300 else UNTOLD)
         try:
             if was_open:
@@ -288,6 +289,11 @@ class PacedRequest:
         finally:
             self.backend.queues.wake([self.gate])
             await self._admission.release(self._runtime)
+
+    async def close_with(self, runtime: Runtime) -> None:
+        """For one whose own thread or task has left it."""
+        self._runtime = runtime
+        await self.close()
 
     async def fail(self, error: BaseException | None) -> None:
         """Ends an attempt that got no response."""

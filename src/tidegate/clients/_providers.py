@@ -72,9 +72,11 @@ GITHUB_REFUSAL, GITHUB_PAUSE = "secondary rate limit", 60
 MODEL_IN_PATH = re.compile(r"/model/(.+)/(?:invoke|converse)|/(?:models|deployments)/([^/:]+)")
 _KINDS_OF_PATH = {
     "free": r"/count[_-]tokens|/input_tokens|:(count|compute)Tokens|/tokenize|/threads/[^/]+/messages",
-    "billed later": r"/batches|/runs|/async-invoke|/batchPredictionJobs|:(batchGenerate|asyncBatch)\w+",
-    "input only": r"/embeddings|/moderations|:\w*[eE]mbedContents?",
-    "model": r"/(completions|responses|messages|interactions|videos|(invoke|converse)[\w-]*|(audio|images)/\w+)"
+    "billed later": r"/(batches|runs|async-invoke|batchPredictionJobs|fine_tuning/jobs)|:(batchGenerate|asyncBatch)\w+",
+    "input only": r"/(embed|embeddings|moderations|rerank|score|classify|assistants|cachedContents)"
+    r"|:\w*[eE]mbedContents?|(embed|rerank)[^/]*(/invoke|:predict)",
+    "media": r"/(videos|images/\w+|audio/speech)|(stability|canvas|image|veo)[^/]*(/invoke|:predict\w*)",
+    "model": r"/(completions|responses|messages|interactions|(invoke|converse)[\w-]*|audio/\w+)"
     r"|:\w*([gG]enerate|[pP]redict)\w*",
 }
 PROMPTS = {"messages", "input", "prompt", "contents", "inputText", "inputs"}
@@ -88,13 +90,14 @@ TIER_FIELDS, OWN_TIERS = ("speed", "service_tier", "serviceTier"), ("fast", "fle
 TIER_HEADER = "x-vertex-ai-llm-shared-request-type"
 # The most that a model writes in a call with no cap, with its thinking, by litellm's list of models. The first match
 # counts. Any other model may write until its context is full, as vLLM lets it.
+ANY_OUTPUT, MEDIA_OUTPUT = 1_048_576, 32_768  # The second is for an image, a video or speech.
 _LONGEST_OUTPUTS = {
+    r"gpt-4([.-]?1\b|-32k)": 32_768,
     r"gpt-(3\.?5|4o|4-|4$)": 16_384,
-    r"gpt-4\.1": 32_768,
     r"gemini-[1-3]\b": 65_536,
     r"gpt-5-pro": 272_000,
     r"gpt-(5|6|oss)|\bo[134]\b|claude|amazon\.|llama-?3": 131_072,
-    "": 1_048_576,
+    "": ANY_OUTPUT,
 }
 # A request, or the start of a stream, whose model may think without showing it. The speed is above that of such models.
 THINKING = re.compile(

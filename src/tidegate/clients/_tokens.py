@@ -29,7 +29,9 @@ class Estimate(NamedTuple):
     is_cached: bool = False  # Whether it asks for its prompt to be cached.
     is_countable: bool = True
     choices: int = 1  # How many replies it asks for.
-    is_background: bool = False  # Whether its reply is to be fetched later, and so will not be seen.
+    longest_output: int = 0  # Of each choice, were there no cap.
+    is_background: bool = False  # Whether the work goes on after its response has ended.
+    is_stream: bool = False
 
 
 def estimate(body: bytes, path: str) -> Estimate | None:
@@ -59,9 +61,18 @@ def estimate(body: bytes, path: str) -> Estimate | None:
             tier += value
     if isinstance(prompts := call.get("prompt"), list):  # Each is completed, unless they are the tokens of one.
         choices *= max(1, sum(isinstance(each, _SIZED) for each in prompts))
-    most = 0 if kind == "input only" else min(cap * choices, MAX_COUNT // 2) or None
-    is_cached, is_background = bool(providers.CACHE_MARKS.search(body)), call.get("background") is True
-    return Estimate(model, sent, most, tier, is_cached, True, choices, is_background)
+    most = min(min(cap, providers.ANY_OUTPUT) * choices, MAX_COUNT // 2) or None
+    return Estimate(
+        model,
+        sent,
+        most_output=0 if kind == "input only" else most,
+        tier=tier,
+        is_cached=bool(providers.CACHE_MARKS.search(body)),
+        choices=choices,
+        longest_output=providers.MEDIA_OUTPUT if kind == "media" else providers.longest_output(model),
+        is_background=call.get("background") is True,
+        is_stream=call.get("stream") is True,
+    )
 
 
 def _size(value: Any, name: str, is_text: bool | None = None) -> int:
