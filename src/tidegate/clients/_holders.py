@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 from weakref import WeakSet
 
 from .._core.decision import calls_of
@@ -14,6 +15,11 @@ from ._gate import lock
 from ._pacer import PacedRequest
 
 _SETTLE_WITHIN = 1  # Seconds from when a response is dropped, unless a call needs its room before.
+
+
+class Share(NamedTuple):
+    holder: PacedRequest
+    held: int  # In one cell.
 
 
 class Holders(fork.Forkable):
@@ -54,11 +60,12 @@ class Holders(fork.Forkable):
             self._dropped.update([each for each in self._calls if each.unread_since < math.inf])
         run_sync(self.settle_dropped(BLOCKING))
 
-    def sharing(self, waiter: PacedRequest, call: Call) -> list[tuple[PacedRequest, int]]:
-        """Those in the cell of its call, with what each has reserved there."""
+    def shares(self, waiter: PacedRequest, call: Call) -> list[Share]:
+        """Of the cell that its call waits for."""
         with lock:
             others = [each for each in self._calls if each.is_open and each.backend.store is waiter.backend.store]
-        return [(each, own.cost) for each in others for own in calls_of(each.charge.decision) if own.cell == call.cell]
+        held = [(each, own) for each in others for own in calls_of(each.charge.decision)]
+        return [Share(holder, own.cost) for holder, own in held if own.cell == call.cell]
 
     def unread_for(self, waiter: PacedRequest, call: Call, refused: Result) -> float:
         """The seconds for which only responses that nobody is reading have kept it out.
@@ -66,7 +73,7 @@ class Holders(fork.Forkable):
         Some SDKs' streams are closed only by the garbage collector, so it runs that, at doubling intervals.
         """
         now = waiter.gate.now()
-        blocking = _blocking(self.sharing(waiter, call), call, refused)
+        blocking = _blocking(self.shares(waiter, call), call, refused)
         seconds = now - blocking[-1].unread_since if blocking else 0
         is_due = any(each.collect_at <= now for each in blocking)
         while is_due and blocking:  # It must keep none of them alive.
@@ -76,16 +83,15 @@ class Holders(fork.Forkable):
         return 0 if is_due else seconds
 
 
-def _blocking(holders: Sequence[tuple[PacedRequest, int]], call: Call, refused: Result) -> list[PacedRequest]:
+def _blocking(shares: Sequence[Share], call: Call, refused: Result) -> list[PacedRequest]:
     """The longest unread, as far as the one that leaves no room for the call even once all others have ended."""
-    spare = call.limit.capacity - refused.used + sum(held for _, held in holders) - call.need
-    unread = sorted(
-        (each for each in holders if each[0].unread_since < math.inf), key=lambda each: each[0].unread_since
-    )
-    for count, (_, held) in enumerate(unread, 1):
-        if 0 <= spare < held:
-            return [holder for holder, _ in unread[:count]]
-        spare -= held
+    spare = call.limit.capacity - refused.used + sum(share.held for share in shares) - call.need
+    unread = []
+    for holder, held in sorted(shares, key=lambda share: share.holder.unread_since):
+        if spare >= 0 and holder.unread_since < math.inf:
+            unread.append(holder)
+            if (spare := spare - held) < 0:
+                return unread
     return []
 
 
