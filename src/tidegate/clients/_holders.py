@@ -17,7 +17,7 @@ from ._pacer import PacedRequest
 _SETTLE_WITHIN = 1  # Seconds from when a response is dropped, unless a call needs its room before.
 
 
-class Share(NamedTuple):
+class Stake(NamedTuple):
     holder: PacedRequest
     held: int  # In one cell.
 
@@ -60,12 +60,12 @@ class Holders(fork.Forkable):
             self._dropped.update([each for each in self._calls if each.unread_since < math.inf])
         run_sync(self.settle_dropped(BLOCKING))
 
-    def shares(self, waiter: PacedRequest, call: Call) -> list[Share]:
-        """Of the cell that its call waits for."""
+    def stakes(self, waiter: PacedRequest, call: Call) -> list[Stake]:
+        """In the cell that its call waits for."""
         with lock:
             others = [each for each in self._calls if each.is_open and each.backend.store is waiter.backend.store]
         held = [(each, own) for each in others for own in calls_of(each.charge.decision)]
-        return [Share(holder, own.cost) for holder, own in held if own.cell == call.cell]
+        return [Stake(holder, own.cost) for holder, own in held if own.cell == call.cell]
 
     def unread_for(self, waiter: PacedRequest, call: Call, refused: Result) -> float:
         """The seconds for which only responses that nobody is reading have kept it out.
@@ -73,7 +73,7 @@ class Holders(fork.Forkable):
         Some SDKs' streams are closed only by the garbage collector, so it runs that, at doubling intervals.
         """
         now = waiter.gate.now()
-        blocking = _blocking(self.shares(waiter, call), call, refused)
+        blocking = _blocking(self.stakes(waiter, call), call, refused)
         seconds = now - blocking[-1].unread_since if blocking else 0
         is_due = any(each.collect_at <= now for each in blocking)
         while is_due and blocking:  # It must keep none of them alive.
@@ -83,11 +83,11 @@ class Holders(fork.Forkable):
         return 0 if is_due else seconds
 
 
-def _blocking(shares: Sequence[Share], call: Call, refused: Result) -> list[PacedRequest]:
+def _blocking(stakes: Sequence[Stake], call: Call, refused: Result) -> list[PacedRequest]:
     """The longest unread, as far as the one that leaves no room for the call even once all others have ended."""
-    spare = call.limit.capacity - refused.used + sum(share.held for share in shares) - call.need
+    spare = call.limit.capacity - refused.used + sum(each.held for each in stakes) - call.need
     unread = []
-    for holder, held in sorted(shares, key=lambda share: share.holder.unread_since):
+    for holder, held in sorted(stakes, key=lambda each: each.holder.unread_since):
         if spare >= 0 and holder.unread_since < math.inf:
             unread.append(holder)
             if (spare := spare - held) < 0:

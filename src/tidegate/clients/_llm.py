@@ -211,7 +211,7 @@ class ModelCall(PacedRequest):
                 "seconds; read or close it before the next call, or set a lower max_tokens"
             )
         await HOLDERS.settle_dropped(self._runtime)
-        if self._cap is None and call.overdraft and HOLDERS.shares(self, call):
+        if self._cap is None and call.overdraft and HOLDERS.stakes(self, call):
             pacer.advise(_SET_A_CAP, self._call.model, name, self._most_output())
 
     def feed(self, piece: bytes) -> None:
