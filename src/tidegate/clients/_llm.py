@@ -97,11 +97,12 @@ class ModelCall(PacedRequest):
     _pacer: ModelPacer
     _reader: UsageReader | None = None
     _has_company = True  # Whether others may have held reservations when it last asked.
+    _priced_for: float | None = None  # With no cap: the gate's `recent_output` that its reservation went by.
 
     def __del__(self) -> None:
         super().__del__()
-        if self.is_open and self._budgets and self._process == os.getpid():
-            RENEWER.forget(self._admission)
+        if self.is_open and self._budgets and self._process == os.getpid():  # A fork's child must not settle it too.
+            RENEWER.forget(self._admission)  # `drop` keeps it alive, which must not keep its leases.
             HOLDERS.drop(self)
 
     def _price(self) -> None:
@@ -182,7 +183,7 @@ class ModelCall(PacedRequest):
 
     def set_costs(self, calls: Sequence[Call]) -> None:
         """An estimate that could never fit needs all of the limit, since the real cost may."""
-        if self._needs is not self._cost and self._priced_for != self.gate.recent_output:
+        if self._priced_for not in (None, self.gate.recent_output):  # Other replies have come while it waited.
             self._reserve()
         for call in calls:
             if (name := call.limit.name) in self._cost:

@@ -265,7 +265,7 @@ class PacedRequest:
         """Whoever passes the body of a model's response on must show it here."""
 
     def note_reading(self, is_reading: bool) -> None:
-        """And must say when the caller begins to wait for a piece, and when it stops."""
+        """Whoever passes a body on calls this when the caller begins to wait for a piece, and when it stops."""
         self.unread_since = math.inf if is_reading else self.gate.now()
 
     def watch(self, pieces: Iterable[bytes], feed: Callable[[bytes], None]) -> Iterator[bytes]:

@@ -88,9 +88,10 @@ MOST_OUTPUT = {
 CHOICES = {"n", "best_of", "candidateCount", "candidate_count", "num_generations"}
 TIER_FIELDS, OWN_TIERS = ("speed", "service_tier", "serviceTier"), ("fast", "flex")  # They are refused by themselves.
 TIER_HEADER = "x-vertex-ai-llm-shared-request-type"
+ANY_OUTPUT = 1_048_576  # Tokens: a whole context, and so the most that any reply is taken to have.
+MEDIA_OUTPUT = 32_768  # For an image, a video or speech.
 # The most that a model writes in a call with no cap, with its thinking, by litellm's list of models. The first match
 # counts. Any other model may write until its context is full, as vLLM lets it.
-ANY_OUTPUT, MEDIA_OUTPUT = 1_048_576, 32_768  # The second is for an image, a video or speech.
 _LONGEST_OUTPUTS = {
     r"gpt-4([.-]?1\b|-32k)": 32_768,
     r"gpt-(3\.?5|4o|4-|4$)": 16_384,

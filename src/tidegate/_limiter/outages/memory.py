@@ -91,7 +91,7 @@ class Memory:
             answer = answers[place]
             place += 1
             known.limit = call.limit
-            known.latest = answer, call.cost - call.overdraft, now
+            known.latest = answer, call.need, now
             if not answer.generation:
                 continue
             known.latest_charge = known.latest
